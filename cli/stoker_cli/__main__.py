@@ -1,0 +1,3 @@
+from stoker_cli.main import main
+
+main()

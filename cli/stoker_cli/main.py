@@ -1,0 +1,45 @@
+"""The entry point."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from stoker.errors import StokerError
+from stoker_cli import bench, router, tokenize
+from stoker_cli.flags import Parser
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="stoker",
+        description="Keeps a fleet of SGLang replicas warm.",
+        epilog="Every flag is also a variable: --worker-urls is STOKER_WORKER_URLS.",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (router, tokenize, bench):
+        module.register(commands.add_parser)
+    return parser
+
+
+def run(words: Sequence[str]) -> int:
+    parser = build_parser()
+    try:
+        arguments = parser.parse_args(words)
+        if more := arguments.parser.words_from_environment(words):
+            depth = len(arguments.parser.prog.split()) - 1
+            arguments = parser.parse_args([*words[:depth], *more, *words[depth:]])
+        return arguments.run(arguments) or 0
+    except StokerError as error:
+        print(f"stoker: {error}", file=sys.stderr)
+        return 2
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(run(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as when piped into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

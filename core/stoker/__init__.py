@@ -1,0 +1,1 @@
+"""What the router, the benchmarks and the command share."""

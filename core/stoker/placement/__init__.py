@@ -1,0 +1,1 @@
+"""Which replica gets a request. Nothing here reads a clock or a socket."""

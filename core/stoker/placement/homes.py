@@ -1,0 +1,62 @@
+"""Consistent hashing at an adaptive depth: popular prefixes spread and rare ones stick."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+_SCORE_BITS = 30  # one digit of a Python int, where multiplying is fastest
+_SCORE_MASK = (1 << _SCORE_BITS) - 1
+SPREAD = 2.0
+
+
+def slot_of(name: str) -> int:
+    """A replica's place in the hash. It is odd, so multiplying by it loses no bit."""
+    return xxh3_64_intdigest(name.encode()) & _SCORE_MASK | 1
+
+
+def home_count(share: float, replicas: int) -> int:
+    """Enough homes that none gets more than half of a fair load from this prefix."""
+    homes = 1
+    while homes < SPREAD * replicas * share:
+        homes *= 2
+    return min(homes, replicas)
+
+
+class Homes(NamedTuple):
+    #: Every slot, in the order in which this prompt prefers them.
+    order: list[int]
+    #: The first `count` of them are its homes.
+    count: int
+    #: How many hashes of the path are popular enough to have several homes.
+    shared: int
+    #: How many homes that popular part has.
+    spread: int
+
+
+def find_homes(path: Sequence[int], shares: Sequence[float], slots: Sequence[int]) -> Homes:
+    """`shares` holds the traffic share of the path's first hashes; the rest have none.
+
+    Wherever the share drops, the prefix takes the top homes among its parent's homes.
+    """
+    order = list(slots)
+    count = len(order)
+    previous = None
+    for depth, digest in enumerate(path):
+        share = shares[depth] if depth < len(shares) else 0.0
+        if share == previous:
+            continue
+        previous = share
+        wanted = home_count(share, len(slots))
+        if wanted < count or wanted == 1:
+            order[:count] = _ranked(digest, order[:count])
+            if wanted == 1:
+                return Homes(order, 1, depth, count)
+            count = wanted
+    order[:count] = _ranked(path[-1], order[:count])
+    return Homes(order, count, len(path), count)
+
+
+def _ranked(digest: int, slots: list[int]) -> list[int]:
+    point = digest & _SCORE_MASK | 1
+    return sorted(slots, key=lambda slot: point * slot & _SCORE_MASK)

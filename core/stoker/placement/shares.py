@@ -1,0 +1,73 @@
+"""Each prefix's share of recent conversations."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+FEWEST_WORTH_A_SHARE = 8
+_STEADY = 0.6
+WINDOW_EACH = 64
+WINDOW_MIN = 256
+
+
+class Shares:
+    """Counts over a window of conversations. A share rises at once, but falls only after a whole
+    window well below it, because each change moves the homes of many conversations.
+    """
+
+    def __init__(self) -> None:
+        self.window = WINDOW_MIN
+        #: Shares from earlier windows, for the prefixes that had one.
+        self._held: dict[int, float] = {}
+        self._counts: Counter[int] = Counter()
+        self._conversations = 0
+        self._tips: set[int] = set()
+        self._older_tips: set[int] = set()
+
+    def fit(self, replicas: int) -> None:
+        self.window = min(max(WINDOW_EACH * replicas, WINDOW_MIN), 4096)
+
+    def observe(self, path: Sequence[int]) -> None:
+        # A prompt that goes on from where another ended is that conversation's next turn. If it
+        # counted, one busy agent would look like a popular prefix and be spread over the fleet.
+        body = path[:-1]
+        continued = self._tips.intersection(body) or self._older_tips.intersection(body)
+        self._tips -= continued
+        self._older_tips -= continued
+        if len(self._tips) >= 16 * self.window:
+            self._older_tips, self._tips = self._tips, set()
+        self._tips.add(path[-1])
+        if not continued:
+            self._counts.update(path)
+            self._conversations += 1
+            if self._conversations >= self.window:
+                self._close_window()
+
+    def along(self, path: Sequence[int]) -> list[float]:
+        """The shares of the path's hashes, up to the first that has none."""
+        counts, held, window = self._counts.get, self._held.get, self.window
+        shares = []
+        for digest in path:
+            count, share = counts(digest, 0), held(digest, 0.0)
+            if count >= FEWEST_WORTH_A_SHARE and count > share * window:
+                share = count / window
+            elif not share:
+                break
+            shares.append(share)
+        return shares
+
+    def dump(self) -> dict[int, float]:
+        counted = (d for d, count in self._counts.items() if count >= FEWEST_WORTH_A_SHARE)
+        return {digest: self.along([digest])[0] for digest in (*counted, *self._held)}
+
+    def restore(self, shares: Mapping[int, float]) -> None:
+        self._held |= shares
+
+    def _close_window(self) -> None:
+        counts, window = self._counts, self.window
+        held = {d: count / window for d, count in counts.items() if count >= FEWEST_WORTH_A_SHARE}
+        for digest, before in self._held.items():
+            now = counts[digest] / window
+            share = max(now, before if now >= _STEADY * before else before / 2)
+            if share * window >= FEWEST_WORTH_A_SHARE:
+                held[digest] = share
+        self._held, self._counts, self._conversations = held, Counter(), 0

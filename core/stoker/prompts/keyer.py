@@ -1,0 +1,108 @@
+"""One model's way from a request body to token ids and to a key."""
+
+from collections.abc import Mapping
+from os.path import commonprefix
+from typing import Any
+
+from stoker.prompts.blocks import Chain, Key, Opening, pack, tokens_in
+from stoker.prompts.chat import Rendered, media_placeholder, render_chat
+from stoker.prompts.encoder import Encoder
+from stoker.prompts.messages_api import chat_from_messages
+from stoker.prompts.responses_api import chat_from_responses
+from stoker.prompts.template import ChatTemplate
+from stoker.wire.apis import Shape
+
+#: Used when the model's own template is unknown. It keeps everything that a prefix depends on.
+PLAIN_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}"
+    "{% if turn.tool_calls %}{{ turn.tool_calls | tojson }}{% endif %}{% endfor %}<assistant>"
+)
+_RAW_PROMPT_FIELDS = {Shape.COMPLETION: "prompt", Shape.GENERATE: "text", Shape.EMBEDDING: "input"}
+_MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
+
+Prompt = Rendered | str | list[int]
+
+
+class Keyer:
+    """Methods raise whatever a malformed body or a template makes them raise."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        template: ChatTemplate | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        tool_template: ChatTemplate | None = None,
+    ) -> None:
+        self.encoder = encoder
+        self.has_template = template is not None
+        self._template = template or ChatTemplate(PLAIN_TEMPLATE, {})
+        self._tool_template = tool_template or self._template
+        self._template_arguments = template_arguments or {}
+
+    def prompts(self, shape: Shape, body: dict[str, Any]) -> list[Prompt]:
+        """The request's prompt, or each prompt of its batch."""
+        if shape in _RAW_PROMPT_FIELDS:
+            raw = body.get("input_ids") or body[_RAW_PROMPT_FIELDS[shape]]
+            return raw if isinstance(raw, list) and not isinstance(raw[0], int) else [raw]
+        if shape is Shape.MESSAGES:
+            body = chat_from_messages(body, self._template.takes_inline_system)
+        elif shape is Shape.RESPONSES:
+            body = chat_from_responses(body, self._template.takes_inline_system)
+        elif body.get("input_ids"):
+            return [body["input_ids"]]
+        template = self._tool_template if body.get("tools") else self._template
+        return [render_chat(body, template, self._template_arguments)]
+
+    def tokens(self, prompt: Prompt) -> bytes:
+        """The packed ids that the engine makes of a prompt."""
+        encoder = self.encoder
+        if isinstance(prompt, Rendered):
+            return encoder.encode(prompt.text) + encoder.encode(prompt.continued)
+        if isinstance(prompt, str):
+            return encoder.raw_prefix + encoder.encode(prompt) + encoder.raw_suffix
+        return pack(prompt)
+
+    def key(self, shape: Shape, body: dict[str, Any], model: str, adapter: str = "") -> Key:
+        """A batch has its first prompt's blocks, and the tokens that the whole of it computes."""
+        seed = _seed(shape, body, model, adapter)
+        first, *others = self.prompts(shape, body)
+        key = self._key(seed, first)
+        for other in others:
+            sibling = self._key(seed, other)
+            shared = len(commonprefix([key.blocks, sibling.blocks]))  # noqa: RUF071
+            key.tokens += sibling.tokens - tokens_in(shared)
+        return key
+
+    def _key(self, chain: Chain, prompt: Prompt) -> Key:
+        encoder = self.encoder
+        opening = None
+        if isinstance(prompt, Rendered):
+            chain, blocks, opening = encoder.walk(chain, prompt.text, prompt.opening)
+            if prompt.continued:
+                chain, more, _ = encoder.walk(chain, prompt.continued)
+                blocks += more
+        elif isinstance(prompt, str):
+            chain, blocks, _ = encoder.walk(chain.extend(encoder.raw_prefix)[0], prompt)
+        else:
+            chain, blocks = chain.extend(pack(prompt))
+        if opening is None and not blocks:
+            opening = Opening.at(chain)
+        return Key(chain.tokens, blocks, opening)
+
+
+def _seed(shape: Shape, body: dict[str, Any], model: str, adapter: str) -> Chain:
+    if shape is Shape.MESSAGES:  # the engine drops these fields on this route
+        return Chain.start(model, adapter)
+    extra_key = _first(body.get("extra_key"))
+    if shape is Shape.GENERATE:
+        extra_key += "".join(media_placeholder(body[f]) for f in _MEDIA_FIELDS if body.get(f))
+    adapter = adapter or _first(body.get("lora_path"))
+    return Chain.start(model, adapter, _first(body.get("cache_salt")), extra_key)
+
+
+def _first(value: Any) -> str:
+    """These fields hold one value, or one for each prompt of a batch."""
+    if value and isinstance(value, list):
+        value = value[0]
+    return str(value) if value else ""

@@ -1,0 +1,108 @@
+"""A model's chat template, run in a sandbox with the settings that the engine uses."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from stoker.errors import StokerError, first_line
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks text for training and has no effect on the prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` is a key lookup. Jinja gets there through a caught AttributeError,
+        # which is most of the time that a template takes.
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _loops_over_content(tree: nodes.Template) -> bool:
+    for loop in tree.find_all(nodes.For):
+        source: nodes.Node | None = loop.iter
+        while isinstance(source, nodes.Filter | nodes.Test) or (
+            isinstance(source, nodes.Getitem) and isinstance(source.arg, nodes.Slice)
+        ):
+            source = source.node
+        match source:
+            case (
+                nodes.Getattr(node=nodes.Name(name="message" | "msg" | "m"), attr="content")
+                | nodes.Getitem(
+                    node=nodes.Name(name="message" | "msg" | "m"), arg=nodes.Const(value="content")
+                )
+            ):
+                return True
+    return False
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        sandbox = _Sandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        )
+        sandbox.filters["tojson"] = _tojson
+        self._names: dict[str, Any] = {
+            **sandbox.globals,
+            **special_tokens,
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+            "documents": None,
+            "add_generation_prompt": True,
+        }
+        try:
+            tree = sandbox.parse(source)
+            #: Whether content reaches the template as a list of parts, by the engine's rule.
+            self.takes_parts = _loops_over_content(tree) or any(
+                word in source for word in ("image", "audio", "video", "vision")
+            )
+            self._template = sandbox.from_string(tree)
+        except (jinja2.TemplateError, RecursionError) as error:
+            raise StokerError(f"the chat template is not valid: {first_line(error)}") from None
+        #: Whether a system message in mid-conversation is rendered where it stands.
+        self.takes_inline_system = self._renders_late_system_message()
+
+    def render(
+        self, messages: list[dict[str, Any]], tools: list[Any] | None, arguments: Mapping[str, Any]
+    ) -> str:
+        names = {**arguments, **self._names, "messages": messages, "tools": tools}
+        if "documents" in arguments:
+            names["documents"] = arguments["documents"]
+        # `shared` spares a copy of the globals, which are in `names` already.
+        context = self._template.new_context(names, shared=True)
+        return "".join(self._template.root_render_func(context))
+
+    def _renders_late_system_message(self) -> bool:
+        marker = "a late system message"
+        turns = [("system", "a"), ("user", "b"), ("system", marker), ("user", "c")]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            # The engine makes this test without special tokens or helper functions.
+            return marker in self._template.render(messages=messages, add_generation_prompt=False)
+        except Exception:
+            return False

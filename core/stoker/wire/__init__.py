@@ -1,0 +1,1 @@
+"""What SGLang sends and expects."""

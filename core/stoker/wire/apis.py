@@ -1,0 +1,82 @@
+"""The engine's inference routes, and how they differ."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from stoker.errors import StokerError
+
+
+class Shape(StrEnum):
+    CHAT = "chat"
+    COMPLETION = "completion"
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+    GENERATE = "generate"
+    EMBEDDING = "embedding"
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    path: str
+    shape: Shape
+    #: The body field that names a request, so that it can be aborted.
+    id_field: str | None = "rid"
+    #: False for a route that answers without running the model.
+    computes: bool = True
+
+
+CHAT = Api("/v1/chat/completions", Shape.CHAT)
+COMPLETIONS = Api("/v1/completions", Shape.COMPLETION)
+RESPONSES = Api("/v1/responses", Shape.RESPONSES, id_field="request_id")
+MESSAGES = Api("/v1/messages", Shape.MESSAGES, id_field=None)
+COUNT_TOKENS = Api("/v1/messages/count_tokens", Shape.MESSAGES, id_field=None, computes=False)
+GENERATE = Api("/generate", Shape.GENERATE)
+EMBEDDINGS = Api("/v1/embeddings", Shape.EMBEDDING)
+APIS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, GENERATE, EMBEDDINGS)
+_PROMPT_FIELDS = {"prompt": COMPLETIONS, "input": RESPONSES, "text": GENERATE, "input_ids": GENERATE}
+
+
+def logged_request(row: dict[str, Any]) -> tuple[Api, dict[str, Any]]:
+    """The route and the body in one row of a request log or of an OpenAI batch file."""
+    body = next((row[name] for name in ("request", "body") if isinstance(row.get(name), dict)), row)
+    for api in APIS:
+        if row.get("url") == api.path:
+            return api, body
+    if "messages" in body:
+        return MESSAGES if _is_anthropic(body) else CHAT, body
+    for field, api in _PROMPT_FIELDS.items():
+        if field in body:
+            return api, body
+    raise StokerError(f"no prompt here: expected one of messages, {', '.join(_PROMPT_FIELDS)}")
+
+
+def _is_anthropic(body: dict[str, Any]) -> bool:
+    blocks = [
+        block
+        for turn in _objects(body["messages"])
+        for block in _objects(turn.get("content"))
+        if block.get("type") in ("tool_use", "tool_result", "image")
+    ]
+    tools = [tool for tool in _objects(body.get("tools")) if "input_schema" in tool]
+    return "system" in body or bool(blocks or tools)
+
+
+def _objects(items: Any) -> list[dict[str, Any]]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def answer_limit(shape: Shape, body: dict[str, Any]) -> int | None:
+    """The most tokens that the request lets the engine write, if it says."""
+    if shape is Shape.EMBEDDING:
+        return 0
+    if shape is Shape.GENERATE:
+        sampling = body.get("sampling_params")
+        limit = sampling.get("max_new_tokens") if isinstance(sampling, dict) else None
+    else:
+        limit = (
+            body.get("max_completion_tokens")
+            or body.get("max_output_tokens")
+            or body.get("max_tokens")
+        )
+    return limit if isinstance(limit, int) and 0 <= limit < 2**31 else None

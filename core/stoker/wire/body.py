@@ -1,0 +1,75 @@
+"""Read a request body, and change a few fields while keeping the rest as it came."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import orjson
+
+from stoker.errors import StokerError
+
+MAX_DEPTH = 128
+_TOP_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_TOO_DEEP = f"the request body nests deeper than {MAX_DEPTH} levels"
+
+
+@dataclass(slots=True)
+class Body:
+    raw: bytes
+    fields: dict[str, Any]
+    #: False for what only Python's lenient parser reads: NaN, half a surrogate pair, UTF-16.
+    is_strict_json: bool = True
+
+    @classmethod
+    def parse(cls, raw: bytes) -> "Body":
+        strict = True
+        try:
+            fields = orjson.loads(raw)
+        except orjson.JSONDecodeError:
+            strict = False
+            fields = _parse_as_the_engine_does(raw)
+        if not isinstance(fields, dict):
+            raise StokerError("the request body must be a JSON object")
+        if nests_deeper_than(fields, MAX_DEPTH):
+            raise StokerError(_TOO_DEEP)
+        return cls(raw, fields, strict)
+
+    def edited(self, edits: dict[str, Any]) -> bytes:
+        """A field that exists is replaced where it stands; a new one goes at the end."""
+        if not edits:
+            return self.raw
+        if not self.is_strict_json:
+            return json.dumps(self.fields | edits).encode()
+        if self.fields and self.fields.keys().isdisjoint(edits):
+            unclosed = memoryview(self.raw)[: self.raw.rindex(b"}")]
+            return b"".join((unclosed, b",", msgspec.json.encode(edits)[1:]))
+        return msgspec.json.encode(_TOP_LEVEL.decode(self.raw) | edits)
+
+
+def nests_deeper_than(value: Any, limit: int) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limit):
+        if not level:
+            return False
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+    return bool(level)
+
+
+def _parse_as_the_engine_does(raw: bytes) -> Any:
+    try:
+        return json.loads(raw)
+    except RecursionError:
+        raise StokerError(_TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise StokerError(f"the request body is not valid JSON: {error.msg} ({where})") from None
+    except UnicodeDecodeError:
+        raise StokerError("the request body is not UTF-8") from None
+    except ValueError:
+        raise StokerError("the request body holds a number that is too long") from None

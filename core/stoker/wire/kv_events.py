@@ -1,0 +1,36 @@
+"""The events that an engine publishes as its radix cache changes."""
+
+import msgspec
+
+
+class BlockStored(msgspec.Struct, tag=True):
+    #: One hash for each page of `block_size` tokens.
+    block_hashes: list[int]
+    parent_block_hash: int | None
+    #: With EAGLE speculation, each token comes paired with the next.
+    token_ids: list[int | tuple[int, int]]
+    block_size: int
+    medium: str | None = "GPU"
+    cache_salt: str | None = None
+    lora_name: str | None = None
+
+
+class BlockRemoved(msgspec.Struct, tag=True):
+    block_hashes: list[int]
+    medium: str | None = "GPU"
+
+
+class AllBlocksCleared(msgspec.Struct, tag=True):
+    pass
+
+
+KvEvent = BlockStored | BlockRemoved | AllBlocksCleared
+
+
+class KvBatch(msgspec.Struct, array_like=True):
+    timestamp: float
+    events: list[KvEvent]
+    dp_rank: int | None = None
+
+
+END_OF_REPLAY = b"\xff" * 8

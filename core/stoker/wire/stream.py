@@ -1,0 +1,141 @@
+"""Watch an event stream go by, parsing only the few events that matter."""
+
+import re
+from typing import Any
+
+import orjson
+
+from stoker.wire.apis import Shape
+from stoker.wire.usage import Usage, read_usage
+
+_END_OF_EVENT = b"\n\n"
+# An event without one of these is plain output. The same words in an answer only cost a parse.
+# Each pattern starts with one literal, which `re` finds much faster than a set of them.
+_CHUNK_MARKS = re.compile(rb'"(?:usage": ?\{|error"|abort")')
+_MARKS = {
+    Shape.CHAT: _CHUNK_MARKS,
+    Shape.COMPLETION: _CHUNK_MARKS,
+    Shape.EMBEDDING: _CHUNK_MARKS,
+    Shape.GENERATE: re.compile(rb'"(?:finish_reason": ?\{|error")'),
+    Shape.MESSAGES: re.compile(rb"event: (?:message_|error)"),
+    Shape.RESPONSES: re.compile(rb"event: (?:response\.(?:completed|incomplete|failed)|error)"),
+}
+_ANTHROPIC_STATUS = {"rate_limit_error": 429, "api_error": 500, "overloaded_error": 503}
+
+
+class StreamScanner:
+    """Takes bytes as they arrive and gives back whole events, unchanged."""
+
+    def __init__(self, shape: Shape, hide_usage: bool = False) -> None:
+        self._shape = shape
+        self._is_marked = _MARKS[shape].search
+        self._hide_usage = hide_usage
+        self._partial = bytearray()
+        #: Whether the model has written anything. A role or a start event is not output.
+        self.has_output = False
+        #: The HTTP status that an error inside the stream stands for.
+        self.error: int | None = None
+        self.error_came_first = False
+        self.finished = False
+        self.usage: Usage | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._partial)
+
+    def feed(self, data: bytes) -> bytes:
+        if self._partial or not data.endswith(_END_OF_EVENT):
+            data = self._whole_events(data)
+        if self.has_output and not self._is_marked(data) and not data.endswith(b"]\n\n"):
+            return data
+        events = data.split(_END_OF_EVENT)
+        rest = events.pop()
+        return b"".join([event + _END_OF_EVENT for event in events if self._keep(event)]) + rest
+
+    def _whole_events(self, data: bytes) -> bytes:
+        partial = self._partial
+        searched = max(len(partial) - 1, 0)
+        partial += data
+        end = partial.rfind(_END_OF_EVENT, searched)
+        if end < 0:
+            return b""
+        whole = bytes(partial[: end + 2])
+        del partial[: end + 2]
+        return whole
+
+    def _keep(self, event: bytes) -> bool:
+        if event.endswith(b"data: [DONE]"):
+            self.finished = True
+        elif not self.has_output or self._is_marked(event):
+            try:
+                return self._read(orjson.loads(event.partition(b"data:")[2]))
+            except (ValueError, KeyError, TypeError, AttributeError):
+                pass  # a comment, or a form that we do not know: relayed like any other
+        return True
+
+    def _read(self, event: dict[str, Any]) -> bool:
+        if self._shape is Shape.MESSAGES:
+            self._read_messages(event)
+        elif self._shape is Shape.RESPONSES:
+            self._read_responses(event)
+        elif event.get("error"):
+            self._fail(event["error"].get("code"))
+        elif self._shape is Shape.GENERATE:
+            self._read_generate(event)
+        else:
+            self._read_chunk(event)
+            return not (self._hide_usage and event.get("usage") and not event["choices"])
+        return True
+
+    def _read_chunk(self, chunk: dict[str, Any]) -> None:
+        if chunk.get("usage"):
+            self.usage = read_usage(self._shape, chunk)
+        for choice in chunk["choices"]:
+            if choice.get("finish_reason") == "abort":
+                self._fail(503)
+            elif "text" in choice or choice.get("finish_reason"):
+                self.has_output = True
+            else:
+                written = [value for field, value in choice["delta"].items() if field != "role"]
+                self.has_output |= any(written)
+
+    def _read_generate(self, event: dict[str, Any]) -> None:
+        finish = event["meta_info"].get("finish_reason") or {}
+        if finish.get("type") == "abort":
+            self._fail(finish.get("status_code") or 503)
+            return
+        self.has_output = True
+        if finish and (usage := read_usage(self._shape, event)):
+            prompt, cached, answer = self.usage or (0, 0, 0)  # a batch ends once for each prompt
+            cached = (cached or 0) + (usage.cached or 0)
+            self.usage = Usage(prompt + usage.prompt, cached, answer + usage.answer)
+
+    def _read_messages(self, event: dict[str, Any]) -> None:
+        match event["type"]:
+            case "message_start":
+                self.usage = read_usage(self._shape, event["message"])
+            case "content_block_delta":
+                self.has_output = True
+            case "message_delta" if self.usage:
+                self.usage = self.usage._replace(answer=int(event["usage"]["output_tokens"]))
+            case "message_stop":
+                self.finished = True
+            case "error":
+                self._fail(_ANTHROPIC_STATUS.get(event["error"]["type"], 400))
+
+    def _read_responses(self, event: dict[str, Any]) -> None:
+        match event["type"]:
+            case "response.completed" | "response.incomplete":
+                self.finished = True
+                self.usage = read_usage(self._shape, event["response"])
+            case "response.failed" | "error":
+                self.finished = True
+                # The engine calls every failure here a server error, a client's bad schema too.
+                self._fail(503 if "queue is full" in str(event.get("response", event).get("error")) else 400)
+            case kind if kind.endswith(".delta"):
+                self.has_output = True
+
+    def _fail(self, status: Any) -> None:
+        if self.error is None:
+            self.error = status if isinstance(status, int) and status >= 400 else 500
+            self.error_came_first = not self.has_output

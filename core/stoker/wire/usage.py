@@ -1,0 +1,50 @@
+"""Token counts, which each route reports under other names."""
+
+from typing import Any, NamedTuple
+
+import orjson
+
+from stoker.wire.apis import Shape
+
+
+class Usage(NamedTuple):
+    #: Cached tokens included.
+    prompt: int
+    #: None when the engine did not say.
+    cached: int | None
+    answer: int
+
+
+def read_usage(shape: Shape, document: Any) -> Usage | None:
+    """The usage in a whole answer, or in the part of an event that has its form."""
+    try:
+        usage = _read(shape, document)
+    except (KeyError, TypeError, AttributeError):
+        return None
+    return usage if all(type(count) is int and count >= 0 for count in usage if count) else None
+
+
+def usage_of_answer(shape: Shape, answer: bytes) -> Usage | None:
+    try:
+        return read_usage(shape, orjson.loads(answer))
+    except orjson.JSONDecodeError:
+        return None
+
+
+def _read(shape: Shape, document: Any) -> Usage:
+    if shape is Shape.GENERATE:
+        items = document if isinstance(document, list) else [document]
+        metas = [item["meta_info"] for item in items]
+        names = ("prompt_tokens", "cached_tokens", "completion_tokens")
+        return Usage(*(sum(meta[name] for meta in metas) for name in names))
+    usage = document["usage"]
+    if shape is Shape.MESSAGES:
+        cached = usage.get("cache_read_input_tokens")
+        return Usage(usage["input_tokens"] + (cached or 0), cached, usage["output_tokens"])
+    prompt, answer = ("input", "output") if shape is Shape.RESPONSES else ("prompt", "completion")
+    details = usage.get(f"{prompt}_tokens_details") or {}
+    return Usage(
+        usage[f"{prompt}_tokens"] or 0,
+        details.get("cached_tokens"),
+        usage.get(f"{answer}_tokens") or 0,
+    )

@@ -1,0 +1,1 @@
+"""Benchmarks, and the simulated fleet that they and the tests run on."""

@@ -1,0 +1,101 @@
+"""Child processes that end with the block that started them."""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Self
+
+import psutil
+
+from stoker.errors import StokerError
+
+STOKER = (sys.executable, "-m", "stoker_cli")
+
+
+def free_ports(count: int, adjacent: bool = False) -> list[int]:
+    """Ports below the range that outgoing connections take theirs from."""
+    choose = random.SystemRandom()
+    while True:
+        first = choose.randrange(12_000, 30_000)
+        ports = range(first, first + count) if adjacent else choose.sample(range(12_000, 30_000), count)
+        with ExitStack() as stack, suppress(OSError):
+            for port in ports:
+                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return list(ports)
+
+
+def answers(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(url, timeout=5):
+            return True
+    except urllib.error.HTTPError as error:
+        error.close()
+    except OSError:
+        pass
+    return False
+
+
+class Process:
+    """Runs in a process group of its own, so that its children end with it."""
+
+    def __init__(self, name: str, command: Sequence[object], env: Mapping[str, str] = {}) -> None:
+        self.name = name
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        # Settings meant for the user's own router must not reach the ones started here.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("STOKER_")}
+        try:
+            self.child = subprocess.Popen(
+                [str(word) for word in command],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+                env=inherited | dict(env),
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._log.close()
+            raise StokerError(f"cannot start {name} ({command[0]}): {error.strerror}") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        self._log.close()
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.child.pid, signal.SIGKILL)
+        self.child.wait()
+
+    def output(self) -> str:
+        self._log.seek(0)
+        return self._log.read()
+
+    def wait_until(self, condition: Callable[[], object], seconds: float = 60) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            ended = self.child.poll() is not None
+            if ended or time.monotonic() > deadline:
+                what = "ended" if ended else f"was not ready after {seconds:.0f} s"
+                tail = "\n".join(self.output().strip().splitlines()[-8:])
+                raise StokerError(f"{self.name} {what}:\n{tail}")
+            time.sleep(0.05)
+
+    def cpu_seconds(self) -> float:
+        """User and system time of all its threads."""
+        times = psutil.Process(self.child.pid).cpu_times()
+        return times.user + times.system
+
+    def rss_mib(self) -> float:
+        return float(psutil.Process(self.child.pid).memory_info().rss / 2**20)

@@ -1,0 +1,68 @@
+"""What a run measured."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stoker_bench.scenario import Scenario
+
+
+@dataclass(slots=True)
+class Outcome:
+    """One request. Times are seconds from when it was due, so a late sender cannot flatter them."""
+
+    first_token: float = 0.0
+    total: float = 0.0
+    prompt: int = 0
+    cached: int | None = None
+    failed: bool = False
+    replica: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Percentiles:
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Percentiles":
+        ordered = sorted(values)
+        return cls(*(ordered[math.ceil(len(ordered) * p) - 1] for p in (0.5, 0.9, 0.99)))
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    #: None when the engines do not report cached tokens.
+    hit_rate: float | None
+    pooled_hit_rate: float
+    #: A request that fails counts with the time that it had waited.
+    first_token: Percentiles
+    first_token_plain: Percentiles | None
+    first_token_tools: Percentiles | None
+    total: Percentiles
+    #: The busiest replica's work over the mean.
+    imbalance: float | None
+    failures: int
+    requests: int
+
+
+def summarize(scenario: Scenario, outcomes: Sequence[Outcome], work: Sequence[float]) -> Result:
+    first = scenario.first_counted
+    counted = outcomes[first:]
+    reported = [outcome for outcome in counted if outcome.cached is not None and outcome.prompt]
+    prompt = sum(outcome.prompt for outcome in reported)
+    by_kind: dict[bool, list[float]] = {False: [], True: []}
+    for request, outcome in zip(scenario.workload.requests[first:], counted, strict=True):
+        by_kind[request.has_tools].append(outcome.first_token)
+    return Result(
+        sum(outcome.cached or 0 for outcome in reported) / prompt if prompt else None,
+        scenario.pooled_hit_rate,
+        Percentiles.of([outcome.first_token for outcome in counted]),
+        Percentiles.of(by_kind[False]) if by_kind[False] else None,
+        Percentiles.of(by_kind[True]) if by_kind[True] else None,
+        Percentiles.of([outcome.total for outcome in counted]),
+        max(work) * len(work) / sum(work) if sum(work) else None,
+        sum(outcome.failed for outcome in counted),
+        len(counted),
+    )

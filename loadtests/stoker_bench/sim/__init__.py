@@ -1,0 +1,1 @@
+"""A simulated SGLang replica: its cache, its scheduler and its HTTP surface."""

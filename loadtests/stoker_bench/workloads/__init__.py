@@ -1,0 +1,1 @@
+"""Traffic to replay: generated, from public traces, or from a user's own log."""

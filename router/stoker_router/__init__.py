@@ -1,0 +1,1 @@
+"""The router: chooses a replica for each request and relays it."""

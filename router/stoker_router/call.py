@@ -1,0 +1,75 @@
+"""A client's request, ready to be sent to any replica."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from stoker.prompts.blocks import Key
+from stoker.wire.apis import Api, Shape
+from stoker.wire.body import Body
+from stoker_router.pool import Pool, Target
+
+_RESPONSE_ID = re.compile(r"resp_([0-9a-f]{12})[0-9a-f]{32}")
+
+
+@dataclass(slots=True)
+class Call:
+    api: Api
+    pool: Pool
+    arrived: float
+    method: bytes
+    #: The path with its query.
+    target: bytes
+    headers: bytes
+    body: Body | None = None
+    key: Key | None = None
+    #: The one replica that can answer.
+    pinned: str | None = None
+
+    @property
+    def streams(self) -> bool:
+        return self.body is not None and self.body.fields.get("stream") is True
+
+    @property
+    def adds_usage(self) -> bool:
+        """Whether the router asks for a usage event that the client did not, and removes it."""
+        if not self.streams or self.api.shape not in (Shape.CHAT, Shape.COMPLETION):
+            return False
+        assert self.body
+        options = self.body.fields.get("stream_options")
+        return options is None or (isinstance(options, dict) and not options.get("include_usage"))
+
+    def for_replica(self, target: Target) -> tuple[bytes, bytes, str | None]:
+        """The headers, the body and the request id. These are all the edits the router makes."""
+        headers = self.headers + target.worker.credentials
+        if self.body is None:
+            return headers, b"", None
+        fields = self.body.fields
+        edits: dict[str, Any] = {}
+        if self.adds_usage:
+            edits["stream_options"] = (fields.get("stream_options") or {}) | {"include_usage": True}
+        if target.rank is not None:
+            headers += b"x-data-parallel-rank: %d\r\n" % target.rank
+            if self.api.shape is Shape.GENERATE:  # the one route that does not read the header
+                edits["routed_dp_rank"] = target.rank
+        request_id = None
+        if self.api.id_field:
+            # The engine aborts by prefix and refuses duplicates, so a client's own id is unsafe.
+            request_id = os.urandom(16).hex()
+            if self.api.shape is Shape.RESPONSES:
+                request_id = f"resp_{replica_mark(target.replica.name)}{request_id}"
+            edits[self.api.id_field] = request_id
+        return headers, self.body.edited(edits), request_id
+
+
+def replica_mark(name: str) -> str:
+    """A stored response lives on one replica. Its id names that replica, for every router."""
+    return xxh3_64_hexdigest(name.encode())[:12]
+
+
+def mark_in(response_id: Any) -> str | None:
+    match = _RESPONSE_ID.fullmatch(response_id) if isinstance(response_id, str) else None
+    return match[1] if match else None

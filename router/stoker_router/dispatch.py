@@ -1,0 +1,172 @@
+"""Place a call, send it, and try other replicas while the client has seen nothing."""
+
+from dataclasses import dataclass
+from time import monotonic
+
+from stoker.placement.placer import Placement
+from stoker.wire.apis import answer_limit
+from stoker_router.call import Call
+from stoker_router.errors import RouterError
+from stoker_router.exchange import Exchange, SilenceError
+from stoker_router.fleet import Fleet
+from stoker_router.peers import Peers
+from stoker_router.pool import Target
+from stoker_router.upstream import StaleConnectionError, UnreachableError, UpstreamError
+
+_WORTH_ANOTHER_REPLICA = frozenset({429, 500, 502, 503, 504})
+# A request that has seen two replicas die may be what killed them.
+_MOST_LOST_REPLICAS = 2
+
+
+class RetryBudget:
+    """Keeps retries of engines' refusals to a fifth of the traffic, so they cannot feed overload."""
+
+    _BURST = 100.0
+
+    def __init__(self) -> None:
+        self._balance = self._BURST
+
+    def earn(self) -> None:
+        self._balance = min(self._balance + 0.2, self._BURST)
+
+    def spend(self) -> bool:
+        allowed = self._balance >= 1
+        self._balance -= allowed
+        return allowed
+
+
+@dataclass(slots=True)
+class Attempt:
+    call: Call
+    target: Target
+    placement: Placement
+    exchange: Exchange
+    request_id: str | None = None
+    first_token_at: float | None = None
+
+    @property
+    def routing_headers(self) -> dict[str, str]:
+        placement = self.placement
+        return {"x-stoker-replica": placement.replica.name, "x-stoker-reason": placement.reason}
+
+    def failure(self) -> RouterError:
+        error, status = self.exchange.error, self.exchange.outcome
+        code = "replica_timeout" if status == 504 else "replica_failed"
+        return RouterError(status, code, f"the replica {error}", self.routing_headers)
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet, max_retries: int, peers: Peers | None) -> None:
+        self._fleet = fleet
+        self._max_retries = max_retries
+        self._peers = peers
+        self._budget = RetryBudget()
+
+    async def open(self, call: Call) -> Attempt:
+        """The try that the client will get, at its first output or its end. `close` it."""
+        self._budget.earn()
+        tried: list[str] = []
+        retries = lost = 0
+        attempt = self._place(call, tried)
+        if attempt is None:
+            raise RouterError(503, "no_replica", f"no replica of {call.pool.model} is ready")
+        while True:
+            try:
+                await self._send(attempt)
+            except BaseException:
+                self.close(attempt)
+                raise
+            exchange = attempt.exchange
+            if call.pinned or not _is_retryable(exchange):
+                return attempt
+            if isinstance(exchange.error, UnreachableError):
+                if monitor := self._fleet.monitors.get(attempt.target.worker.name):
+                    monitor.mark_down(str(exchange.error))
+            else:
+                retries += 1
+                lost += exchange.error is not None
+                exhausted = retries > self._max_retries or lost >= _MOST_LOST_REPLICAS
+                if exhausted or not (exchange.error or self._budget.spend()):
+                    return attempt
+            tried.append(attempt.target.replica.name)
+            if (following := self._place(call, tried)) is None:
+                return attempt
+            self.close(attempt, retried=True)
+            attempt = following
+
+    def close(self, attempt: Attempt, retried: bool = False) -> None:
+        call, target, exchange = attempt.call, attempt.target, attempt.exchange
+        worker, outcome = target.worker, exchange.outcome
+        worker.exchanges.discard(exchange)
+        exchange.abandon()
+        if attempt.request_id and exchange.connection and (exchange.error or outcome == 499):
+            worker.abort(attempt.request_id)
+        usage = exchange.usage() if call.api.computes else None
+        if usage and usage.cached is None and target.reports_cache:
+            usage = usage._replace(cached=0)  # some routes leave a zero out
+        call.pool.placer.finish(attempt.placement, usage)
+        if self._peers:
+            self._peers.load_changed()
+        if outcome == 200 and call.api.computes:
+            worker.failures_in_a_row, worker.progress_at = 0, monotonic()
+        elif outcome >= 500:
+            worker.failures_in_a_row += 1
+        if call.pool.targets.get(target.replica.name) is not target:
+            return  # it has left, and its series with it
+        metrics = target.metrics
+        if retried:
+            metrics.retries.inc()
+        else:
+            metrics.requests(call.api.path, attempt.placement.reason).inc()
+        if outcome >= 400:
+            metrics.errors(outcome).inc()
+        elif attempt.first_token_at:
+            metrics.first_token.observe(attempt.first_token_at - call.arrived)
+        if usage:
+            metrics.count_tokens(usage)
+
+    def _place(self, call: Call, tried: list[str]) -> Attempt | None:
+        pool = call.pool
+        if call.pinned:
+            placement = pool.placer.pin(call.pinned)
+        else:
+            limit = answer_limit(call.api.shape, call.body.fields) if call.body else None
+            chosen = pool.placer.place(
+                call.key, monotonic(), answer_limit=limit, streams=call.streams, avoid=tried
+            )
+            if chosen is None:
+                return None
+            placement = chosen
+        name = placement.replica.name
+        if self._peers:
+            self._peers.placed(pool.model, name, call.key)
+        return Attempt(call, pool.targets[name], placement, Exchange(call.api.shape, call.adds_usage))
+
+    async def _send(self, attempt: Attempt, fresh: bool = False) -> None:
+        call, exchange, worker = attempt.call, attempt.exchange, attempt.target.worker
+        headers, body, attempt.request_id = call.for_replica(attempt.target)
+        try:
+            exchange.connection = await worker.upstream.send(
+                call.method, call.target, headers, body, exchange, fresh
+            )
+        except UpstreamError as error:
+            exchange.on_end(error)
+            return
+        del body
+        worker.exchanges.add(exchange)
+        await exchange.changed()
+        if exchange.has_output:
+            attempt.first_token_at = monotonic()
+            call.pool.placer.first_token(attempt.placement)
+            if self._peers:
+                self._peers.load_changed()
+        elif isinstance(exchange.error, StaleConnectionError):
+            worker.exchanges.discard(exchange)
+            attempt.exchange = Exchange(call.api.shape, call.adds_usage)
+            await self._send(attempt, fresh=True)
+
+
+def _is_retryable(exchange: Exchange) -> bool:
+    if isinstance(exchange.error, SilenceError):
+        return False  # the request has used up its time
+    return exchange.ended and exchange.outcome in _WORTH_ANOTHER_REPLICA and exchange.failed_before_output

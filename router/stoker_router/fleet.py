@@ -1,0 +1,115 @@
+"""Every worker, grouped by the model that it serves."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from stoker_router.errors import RouterError
+from stoker_router.keyers import Keyers
+from stoker_router.metrics import Metrics
+from stoker_router.monitor import Monitor
+from stoker_router.pool import Pool
+from stoker_router.settings import Settings
+from stoker_router.tasks import Tasks
+from stoker_router.worker import Identity, Worker
+
+# A replica is worth more with its tokenizer, but not worth waiting for a slow download.
+_TOKENIZER_WAIT_SECONDS = 10
+
+
+class Fleet:
+    def __init__(self, settings: Settings, metrics: Metrics, keyers: Keyers) -> None:
+        self.pools: dict[str, Pool] = {}
+        self.monitors: dict[str, Monitor] = {}
+        #: Set once every worker has been asked and one has answered.
+        self.discovered = asyncio.Event()
+        self._settings = settings
+        self._metrics = metrics
+        self._keyers = keyers
+        self._tasks = Tasks()
+        self._watchers: dict[str, Tasks] = {}
+
+    def start(self) -> None:
+        for url in dict.fromkeys(url.rstrip("/") for url in self._settings.worker_urls):
+            self.add(url, url)
+        self._tasks.start(self._tend())
+        self._tasks.start(self._await_discovery())
+
+    async def stop(self) -> None:
+        await self._tasks.stop()
+        for name in list(self.monitors):
+            await self.remove(name)
+
+    def add(self, name: str, url: str) -> None:
+        worker = Worker(name, url, self._settings.api_key)
+        monitor = self.monitors[name] = Monitor(worker, self._settings, self._pool_for)
+        watchers = self._watchers[name] = Tasks()
+        watchers.start(monitor.probe_forever())
+        watchers.start(monitor.test_when_in_doubt())
+
+    async def remove(self, name: str) -> None:
+        """Its open requests finish."""
+        monitor = self.monitors.pop(name)
+        await self._watchers.pop(name).stop()
+        monitor.leave()
+        await monitor.worker.close()
+        if not self.monitors:
+            while self.pools:
+                await self.pools.popitem()[1].close()
+
+    @property
+    def can_serve(self) -> bool:
+        pools = self.pools.values()
+        return any(replica.usable for pool in pools for replica in pool.placer.replicas.values())
+
+    def model_cards(self) -> dict[str, dict[str, Any]]:
+        identities = (pool.identity for pool in self.pools.values() if pool.targets)
+        return {name: card for identity in identities for name, card in identity.cards.items()}
+
+    def resolve(self, model: Any) -> tuple[Pool, str]:
+        """The pool and the adapter for a request's `model`."""
+        if model is not None and not isinstance(model, str):
+            raise RouterError(400, "invalid_model", "`model` must be a string")
+        if model and (pool := self.pools.get(model)):
+            return pool, ""
+        base, _, adapter = (model or "default").partition(":")
+        pools = [pool for pool in self.pools.values() if pool.targets]
+        if base in self.pools:
+            return self.pools[base], adapter
+        if base == "default" and len(pools) == 1:
+            return pools[0], adapter
+        for pool in pools:
+            if model in pool.identity.cards:
+                return pool, model
+        served = ", ".join(sorted(pool.model for pool in pools)) or "none yet"
+        if base == "default" and pools:
+            raise RouterError(400, "model_required", f"name a model: {served}")
+        problem = f"the model {(model or 'default')[:200]!a} is not served here (served: {served})"
+        if not pools or any(monitor.pool is None for monitor in self.monitors.values()):
+            raise RouterError(503, "no_replica", f"{problem}, and a worker has not answered yet")
+        raise RouterError(404, "model_not_found", problem)
+
+    async def _pool_for(self, identity: Identity) -> Pool:
+        model = identity.info.served_model_name
+        if model not in self.pools:
+            self.pools[model] = Pool(identity, self._settings, self._metrics, self._keyers)
+        pool = self.pools[model]
+        if not pool.targets:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(pool.keyer_settled.wait(), _TOKENIZER_WAIT_SECONDS)
+        return pool
+
+    async def _await_discovery(self) -> None:
+        for monitor in list(self.monitors.values()):
+            await monitor.probed.wait()
+        while not self.can_serve:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        self.discovered.set()
+
+    async def _tend(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.health_check_interval_secs)
+            for monitor in self.monitors.values():
+                monitor.enforce_time_limits()
+            for pool in self.pools.values():
+                pool.placer.learn()

@@ -1,0 +1,40 @@
+"""Each model's tokenizer and template: from flags, or else from what its replicas report."""
+
+import logging
+from pathlib import Path
+
+from stoker.prompts.keyer import Keyer
+from stoker.prompts.loading import ModelFiles, load_model_files
+from stoker.wire.reports import ServerInfo
+from stoker_router.settings import Settings, by_model
+
+log = logging.getLogger(__name__)
+
+
+class Keyers:
+    """Everything here blocks, and raises `StokerError` for a file that cannot be read."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._tokenizers = by_model(settings.tokenizer_path)
+        self._templates = by_model(settings.chat_template)
+        self._loaded = {path: load_model_files(path) for path in self._tokenizers.values()}
+        for template in self._templates.values():
+            ModelFiles().keyer(Path(template))
+
+    def for_engine(self, info: ServerInfo) -> Keyer:
+        model = info.served_model_name
+        path = self._tokenizers.get(model) or self._tokenizers.get(None)
+        path = path or info.tokenizer_path or info.model_path
+        if path not in self._loaded:
+            self._loaded[path] = load_model_files(path, info.revision)
+        files = self._loaded[path]
+        template = self._templates.get(model) or self._templates.get(None) or info.chat_template
+        if template and not Path(template).is_file():
+            log.warning(
+                "%s uses the chat template %s, which is not here; give --chat-template. "
+                "Until then its chats are keyed by their plain messages and tools.",
+                model,
+                template,
+            )
+            return Keyer(files.encoder)
+        return files.keyer(Path(template) if template else None, info.default_chat_template_kwargs)

@@ -1,0 +1,205 @@
+"""Several routers decide as one would: they tell each other, through Redis, what they place.
+
+No request waits on any of this. Messages are published and never stored.
+"""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+
+import msgspec
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from stoker.prompts.blocks import Key
+from stoker_router.fleet import Fleet
+
+log = logging.getLogger(__name__)
+
+_BATCH_SECONDS = 0.002
+_HEARTBEAT_SECONDS = 1.0
+_GONE_SECONDS = 3.0
+_MOST_UNSENT = 10_000
+
+ReplicaId = tuple[str, str]  # model and replica
+
+
+class News(msgspec.Struct, tag=True):
+    router: str
+    uptime: float
+    placed: list[tuple[ReplicaId, Key]]
+    #: Requests in flight and tokens queued: what has changed, or in a heartbeat, everything.
+    loads: dict[ReplicaId, tuple[int, int]]
+    is_heartbeat: bool
+
+
+class CatchUp(msgspec.Struct, tag=True):
+    """Asks a router for all that it knows."""
+
+    router: str
+
+
+class Memory(msgspec.Struct, tag=True):
+    model: str
+    shares: dict[int, float] = {}
+    caches: dict[str, tuple[list[int], list[int]]] = {}
+
+
+_MESSAGE = msgspec.msgpack.Decoder(News | CatchUp | Memory)
+
+
+@dataclass(slots=True)
+class _Peer:
+    heard_at: float = 0.0
+    loads: dict[ReplicaId, tuple[int, int]] = field(default_factory=dict)
+
+
+class Peers:
+    def __init__(self, redis: Redis, fleet: Fleet) -> None:
+        self._redis = redis
+        self._fleet = fleet
+        self._name = os.urandom(8).hex()
+        # Channels span all of a server's databases, so the number keeps installations apart.
+        self._channel = f"stoker:routers:v1:{redis.get_connection_kwargs().get('db', 0)}"
+        self._peers: dict[str, _Peer] = {}
+        self._unsent: list[tuple[ReplicaId, Key]] = []
+        self._sent_loads: dict[ReplicaId, tuple[int, int]] = {}
+        self._changed = asyncio.Event()
+        self._askers: asyncio.Queue[str] = asyncio.Queue()
+        self._started = monotonic()
+        self._heartbeat_due = 0.0
+        self._oldest_asked = float("inf")
+
+    @property
+    def count(self) -> int:
+        return len(self._peers)
+
+    def placed(self, model: str, replica: str, key: Key | None) -> None:
+        if key and len(self._unsent) < _MOST_UNSENT:
+            self._unsent.append(((model, replica), key))
+        self._changed.set()
+
+    def load_changed(self) -> None:
+        self._changed.set()
+
+    async def run(self) -> None:
+        await self._fleet.discovered.wait()
+        warned = False
+        while True:
+            try:
+                async with self._redis.pubsub(ignore_subscribe_messages=True) as listener:
+                    async with asyncio.timeout(_GONE_SECONDS):
+                        await listener.subscribe(self._channel, f"{self._channel}:{self._name}")
+                        await self._redis.ping()
+                    log.info("sharing placements through Redis")
+                    warned = False
+                    async with asyncio.TaskGroup() as group:
+                        group.create_task(self._speak())
+                        group.create_task(self._answer_askers())
+                        while True:
+                            # Our own heartbeat comes back, so silence means a dead connection.
+                            async with asyncio.timeout(_GONE_SECONDS):
+                                message = await listener.get_message(timeout=None)
+                            if message:
+                                await self._hear(message["data"])
+            except* (RedisError, OSError) as failure:
+                if not warned:
+                    cause = type(failure.exceptions[0]).__name__
+                    log.warning("Redis is away (%s); routing by homes alone", cause)
+                warned = True
+            for name in list(self._peers):
+                self._forget(name)
+            self._heartbeat_due, self._oldest_asked = 0.0, float("inf")
+            self._unsent.clear()
+            await asyncio.sleep(_HEARTBEAT_SECONDS / 2)
+
+    async def _speak(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._heartbeat_due - monotonic()):
+                    await self._changed.wait()
+            self._changed.clear()
+            await self._publish(self._news())
+            await asyncio.sleep(_BATCH_SECONDS)
+
+    def _news(self) -> News:
+        now = monotonic()
+        loads = {
+            (model, name): (replica.own_active, replica.own_queued)
+            for model, pool in self._fleet.pools.items()
+            for name, replica in pool.placer.replicas.items()
+        }
+        sent, self._sent_loads = self._sent_loads, loads
+        if is_heartbeat := now >= self._heartbeat_due:
+            self._heartbeat_due = now + _HEARTBEAT_SECONDS
+            for name, peer in list(self._peers.items()):
+                if now - peer.heard_at > _GONE_SECONDS:
+                    self._forget(name)
+        else:
+            loads = {replica: load for replica, load in loads.items() if sent.get(replica) != load}
+        placed, self._unsent = self._unsent, []
+        return News(self._name, now - self._started, placed, loads, is_heartbeat)
+
+    async def _hear(self, data: bytes) -> None:
+        try:
+            message = _MESSAGE.decode(data)
+        except msgspec.DecodeError:
+            return
+        if isinstance(message, CatchUp):
+            self._askers.put_nowait(message.router)
+        elif isinstance(message, Memory):
+            self._remember(message)
+        elif message.router != self._name:
+            self._take_news(message)
+            started = monotonic() - message.uptime
+            if started < self._oldest_asked - _HEARTBEAT_SECONDS:
+                self._oldest_asked = started
+                await self._publish(CatchUp(self._name), to=message.router)
+
+    def _take_news(self, news: News) -> None:
+        if news.router not in self._peers:
+            self._heartbeat_due = 0.0  # the newcomer needs our whole load
+            self._changed.set()
+        peer = self._peers.setdefault(news.router, _Peer())
+        peer.heard_at = monotonic()
+        touched = news.loads.keys() | (peer.loads.keys() if news.is_heartbeat else set())
+        peer.loads = news.loads if news.is_heartbeat else peer.loads | news.loads
+        self._sum_loads(touched)
+        for (model, replica), key in news.placed:
+            if (pool := self._fleet.pools.get(model)) and key.path:
+                pool.placer.hear_of(replica, key)
+
+    def _forget(self, name: str) -> None:
+        self._sum_loads(set(self._peers.pop(name).loads))
+
+    def _sum_loads(self, replicas: set[ReplicaId]) -> None:
+        for model, name in replicas:
+            if pool := self._fleet.pools.get(model):
+                loads = [peer.loads.get((model, name), (0, 0)) for peer in self._peers.values()]
+                pool.placer.set_peer_load(name, sum(a for a, _ in loads), sum(q for _, q in loads))
+
+    async def _answer_askers(self) -> None:
+        while True:
+            asker = await self._askers.get()
+            for model, pool in list(self._fleet.pools.items()):
+                placer = pool.placer
+                await self._publish(Memory(model, shares=placer.shares.dump()), to=asker)
+                for name in list(placer.replicas):
+                    if replica := placer.replicas.get(name):
+                        cache = placer.index.dump(replica.bit)
+                        await self._publish(Memory(model, caches={name: cache}), to=asker)
+
+    def _remember(self, memory: Memory) -> None:
+        if pool := self._fleet.pools.get(memory.model):
+            pool.placer.shares.restore(memory.shares)
+            for name, (blocks, sizes) in memory.caches.items():
+                if (replica := pool.placer.replicas.get(name)) and len(blocks) == len(sizes):
+                    pool.placer.index.restore(replica.bit, blocks, sizes)
+
+    async def _publish(self, message: News | CatchUp | Memory, to: str | None = None) -> None:
+        channel = f"{self._channel}:{to}" if to else self._channel
+        async with asyncio.timeout(_GONE_SECONDS):
+            await self._redis.publish(channel, msgspec.msgpack.encode(message))

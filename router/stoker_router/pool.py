@@ -1,0 +1,94 @@
+"""One model's replicas. A replica is one data-parallel rank of a worker: one cache."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+from stoker.errors import StokerError
+from stoker.placement.mirror import CacheMirror
+from stoker.placement.placer import Placer, Replica
+from stoker.prompts.loading import ModelFiles
+from stoker.wire.reports import ServerInfo
+from stoker_router.keyers import Keyers
+from stoker_router.kv_follower import KvFollower
+from stoker_router.metrics import Metrics, ReplicaMetrics, children
+from stoker_router.settings import Settings
+from stoker_router.tasks import Tasks, in_daemon_thread
+from stoker_router.worker import Identity, Worker
+
+log = logging.getLogger(__name__)
+
+_UNKNOWN_CACHE_TOKENS = 500_000
+_TOKENIZER_RETRY_SECONDS = 300
+
+
+@dataclass(slots=True, eq=False)
+class Target:
+    worker: Worker
+    #: None when the worker has only one.
+    rank: int | None
+    replica: Replica
+    metrics: ReplicaMetrics
+    reports_cache: bool
+    mirror: CacheMirror | None = None
+    follower: asyncio.Task[None] | None = None
+
+
+class Pool:
+    def __init__(self, identity: Identity, settings: Settings, metrics: Metrics, keyers: Keyers):
+        self.model = identity.info.served_model_name
+        self.identity = identity
+        self.placer = Placer(settings.policy, settings.max_index_blocks)
+        self.keyer = ModelFiles().keyer()
+        #: Set once the tokenizer has loaded, or has failed to.
+        self.keyer_settled = asyncio.Event()
+        self.targets: dict[str, Target] = {}
+        self.keys_counted = children(metrics.keys, [self.model])
+        self._metrics = metrics
+        self._mirror_budget = settings.max_index_blocks
+        self._tasks = Tasks()
+        self._tasks.start(self._load_keyer(keyers, identity.info))
+        metrics.watch_model(self.model, self.placer)
+
+    def join(self, worker: Worker, info: ServerInfo) -> list[Target]:
+        joined = []
+        for rank in range(info.dp_size) if info.dp_size > 1 else [None]:
+            name = worker.name if rank is None else f"{worker.name}@{rank}"
+            replica = self.placer.add(name, info.max_total_num_tokens or _UNKNOWN_CACHE_TOKENS)
+            metrics = ReplicaMetrics(self._metrics, self.model, replica)
+            target = Target(worker, rank, replica, metrics, info.enable_cache_report)
+            self.targets[name] = target
+            joined.append(target)
+            if info.kv_events:
+                target.mirror = CacheMirror(self.placer.index, replica, self.model)
+                follower = KvFollower(
+                    worker.upstream.host, info.kv_events, rank or 0, target.mirror, metrics
+                )
+                target.follower = self._tasks.start(follower.run())
+        for other in self.targets.values():
+            if other.mirror is not None:
+                other.mirror.budget = self._mirror_budget // len(self.targets)
+        return joined
+
+    def leave(self, target: Target) -> None:
+        name = target.replica.name
+        if target.follower:
+            target.follower.cancel()
+        del self.targets[name]
+        self.placer.remove(name)
+        self._metrics.forget(model=self.model, replica=name)
+
+    async def close(self) -> None:
+        self._metrics.forget(model=self.model)
+        await self._tasks.stop()
+
+    async def _load_keyer(self, keyers: Keyers, info: ServerInfo) -> None:
+        while True:
+            try:
+                self.keyer = await in_daemon_thread(keyers.for_engine, info)
+                return
+            except StokerError as error:
+                log.warning("%s is keyed by text; give --tokenizer-path: %s", self.model, error)
+            finally:
+                self.keyer_settled.set()
+            await asyncio.sleep(_TOKENIZER_RETRY_SECONDS)
