@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any, NoReturn
 
 from stoker.errors import StokerError
@@ -57,3 +58,8 @@ def number(kind: type, least: float = 0, most: float = math.inf) -> Callable[[st
         raise argparse.ArgumentTypeError(f"{text!r} is not {what} {limits}")
 
     return parse
+
+
+def lazy(module: str, function: str) -> Callable[[argparse.Namespace], int | None]:
+    """Import a command's code only when it runs, so that `--help` is quick."""
+    return lambda arguments: getattr(import_module(module), function)(arguments)

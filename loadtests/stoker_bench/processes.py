@@ -33,16 +33,17 @@ def free_ports(count: int, adjacent: bool = False) -> list[int]:
             return list(ports)
 
 
-def answers(url: str) -> bool:
+def fetch(url: str) -> bytes | None:
+    """The body, or None for any failure."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(url, timeout=5):
-            return True
+        with direct.open(url, timeout=5) as answer:
+            return bytes(answer.read())
     except urllib.error.HTTPError as error:
         error.close()
     except OSError:
         pass
-    return False
+    return None
 
 
 class Process:

@@ -36,7 +36,7 @@ class Result:
     #: None when the engines do not report cached tokens.
     hit_rate: float | None
     pooled_hit_rate: float
-    #: A request that fails counts with the time that it had waited.
+    #: A request that gets no first token counts with the time allowed for one.
     first_token: Percentiles
     first_token_plain: Percentiles | None
     first_token_tools: Percentiles | None

@@ -1,16 +1,19 @@
 """What each replica is believed to hold in its cache."""
 
-from collections import OrderedDict, deque
+import math
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from stoker.prompts.blocks import Key, block_tokens, tokens_in
 
 DEFAULT_MAX_BLOCKS = 400_000
-# The estimate of a cache's size may move this far from what the engine says. Generated tokens
-# take room that the index does not see; a host-memory tier adds room that it is not told of.
-_SMALLEST_SCALE, _LARGEST_SCALE = 0.5, 4.0
-_SCALE_STEP = 1.02
+# An entry is one int: when it was last used, in ticks of one placement, plus its tokens.
+_TICK = 2048
+# A host-memory tier makes a cache larger than the engine says.
+_LARGEST_SCALE = 8.0
+_SCALE_STEP = 1.05
 
 
 @dataclass(slots=True)
@@ -18,8 +21,11 @@ class _Cache:
     capacity: int
     scale: float = 1.0
     tokens: int = 0
-    #: Each hash with its size in tokens, least recently used first.
-    blocks: OrderedDict[int, int] = field(default_factory=OrderedDict)
+    #: Least recently used first.
+    entries: OrderedDict[int, int] = field(default_factory=OrderedDict)
+
+    def oldest(self) -> int:
+        return next(iter(self.entries.values()))
 
 
 class CacheIndex:
@@ -29,16 +35,17 @@ class CacheIndex:
         self._max_blocks = max_blocks
         self._holders: dict[int, int] = {}
         self._caches: dict[int, _Cache] = {}
+        self._now = 0
 
     def __len__(self) -> int:
-        return sum(len(cache.blocks) for cache in self._caches.values())
+        return sum(len(cache.entries) for cache in self._caches.values())
 
     def add_replica(self, capacity: int) -> int:
         taken = sum(self._caches)
         bit = ~taken & (taken + 1)
         self._caches[bit] = _Cache(capacity)
-        for other in self._caches:
-            self._trim(other)
+        for other, cache in self._caches.items():
+            self._trim(other, cache)
         return bit
 
     def remove_replica(self, bit: int) -> None:
@@ -46,103 +53,120 @@ class CacheIndex:
         del self._caches[bit]
 
     def clear(self, bit: int) -> None:
-        self.forget(bit, list(self._caches[bit].blocks))
+        self.forget(bit, list(self._caches[bit].entries))
 
     def match(self, key: Key, among: int) -> list[tuple[int, int]]:
         """Pairs of cached tokens and the replicas that hold just that many, longest first."""
         holders = self._holders.get
         tiers = []
-        depth = 0
-        for block in key.blocks:
-            still = holders(block, 0) & among
-            if still != among:
-                tiers.append((depth, among & ~still))
-                among = still
-                if not among:
+        for depth, block in enumerate(key.blocks):
+            if (still := holders(block, 0) & among) != among:
+                tiers.append((depth, among ^ still))
+                if not (among := still):
                     break
-            depth += 1  # noqa: SIM113
         else:
-            tiers.append((depth, among))
+            tiers.append((len(key.blocks), among))
         matches = []
+        opening = key.opening
         for depth, replicas in reversed(tiers):
-            opening = key.opening
             if opening and opening.depth == depth and (has := holders(opening.digest, 0) & replicas):
                 matches.append((opening.tokens, has))
-                replicas &= ~has
+                replicas ^= has
             if replicas:
                 matches.append((tokens_in(depth), replicas))
         return matches
 
+    def victim_age(self, bit: int, tokens: int) -> float:
+        """How many placements ago the replica last used what these new tokens would evict."""
+        cache = self._caches[bit]
+        excess = tokens + cache.tokens - cache.capacity
+        if excess <= 0 or not cache.tokens:
+            return math.inf
+        reach = min(len(cache.entries) * excess // cache.tokens, len(cache.entries) - 1)
+        return self._now // _TICK - next(islice(cache.entries.values(), reach, None)) // _TICK + 1
+
+    def last_use(self, bit: int, block: int) -> int:
+        return self._caches[bit].entries.get(block, self._now)
+
     def record(self, bit: int, key: Key) -> None:
         """The replica now holds this prompt."""
-        cache = self._caches[bit]
-        self._add(bit, cache, key.blocks, 0)
+        self._now += _TICK
+        sizes = _sizes(0, len(key.blocks))
         if key.opening:
-            self._insert(bit, cache, key.opening.digest, 0)
-        # The engine evicts leaves first, so a prompt's first block must be its freshest.
-        deque(map(cache.blocks.move_to_end, reversed(key.path)), maxlen=0)
-        self._trim(bit)
+            sizes.insert(key.opening.depth, 0)
+        self._use(bit, key.path, sizes)
 
     def store(self, bit: int, blocks: Sequence[int], depth: int) -> None:
         """The replica says that it holds these blocks, which follow `depth` others."""
-        self._add(bit, self._caches[bit], blocks, depth)
-        self._trim(bit)
+        entries = self._caches[bit].entries
+        # Known blocks keep their place, which is behind their parents'.
+        known = sum(block in entries for block in blocks)
+        self._use(bit, blocks[known:], _sizes(depth + known, depth + len(blocks)))
 
     def forget(self, bit: int, blocks: Iterable[int]) -> None:
         cache = self._caches[bit]
         for block in blocks:
-            if (size := cache.blocks.pop(block, None)) is not None:
-                cache.tokens -= size
-                self._release(bit, block)
+            if (entry := cache.entries.pop(block, None)) is not None:
+                self._release(bit, cache, block, entry)
 
-    def correct(self, bit: int, predicted: int, cached: int) -> None:
-        """Learn the cache's real size from a prediction that was wrong by half or more."""
+    def found_evicted(self, bit: int, last_use: int) -> None:
+        """The engine lacked a block last used then, so it has evicted all that is older too."""
         cache = self._caches[bit]
-        if cache.tokens < 0.9 * cache.capacity * cache.scale:
-            return  # nothing has been dropped yet, so size is not the cause
-        if cached + 128 < predicted / 2:
-            cache.scale = max(cache.scale / _SCALE_STEP, _SMALLEST_SCALE)
-        elif predicted + 128 < cached / 2:
-            cache.scale = min(cache.scale * _SCALE_STEP**4, _LARGEST_SCALE)
+        # A recent block can be missed for other reasons, such as a prefill still under way.
+        if cache.entries and 2 * last_use < self._now + cache.oldest():
+            cache.scale = max(cache.scale / _SCALE_STEP, 1.0)
+            while cache.entries and cache.oldest() < last_use:
+                self._release(bit, cache, *cache.entries.popitem(last=False))
 
-    def trust_removals(self, bit: int) -> None:
-        """The replica reports its evictions, so the index need only guard against lost reports."""
-        self._caches[bit].scale = 1.25
+    def found_forgotten(self, bit: int) -> None:
+        """The engine had a prefix that the index had dropped."""
+        cache = self._caches[bit]
+        if cache.tokens > 0.9 * cache.capacity * cache.scale:
+            cache.scale = min(cache.scale * _SCALE_STEP, _LARGEST_SCALE)
 
     def dump(self, bit: int) -> tuple[list[int], list[int]]:
-        blocks = self._caches[bit].blocks
-        return list(blocks), list(blocks.values())
+        """Blocks, oldest first, and their entries with times counted back from now."""
+        entries = self._caches[bit].entries
+        return list(entries), [entry - self._now for entry in entries.values()]
 
-    def restore(self, bit: int, blocks: Sequence[int], sizes: Sequence[int]) -> None:
+    def restore(self, bit: int, blocks: Sequence[int], entries: Sequence[int]) -> None:
         """Take in another router's dump, as older than anything seen here."""
         cache = self._caches[bit]
+        for block, entry in zip(reversed(blocks), reversed(entries), strict=True):
+            if block not in cache.entries:
+                cache.entries[block] = entry + self._now
+                cache.entries.move_to_end(block, last=False)
+                cache.tokens += entry % _TICK
+                self._holders[block] = self._holders.get(block, 0) | bit
+        self._trim(bit, cache)
+
+    def _use(self, bit: int, blocks: Sequence[int], sizes: Sequence[int]) -> None:
+        cache, holders, now = self._caches[bit], self._holders, self._now
+        entries = cache.entries
+        entry = now
+        # The engine evicts leaves first, so a prompt's first block must be its freshest.
         for block, size in zip(reversed(blocks), reversed(sizes), strict=True):
-            if block not in cache.blocks:
-                self._insert(bit, cache, block, size)
-                cache.blocks.move_to_end(block, last=False)
-        self._trim(bit)
+            if block in entries:
+                entries.move_to_end(block)
+            else:
+                cache.tokens += size
+                holders[block] = holders[block] | bit if block in holders else bit
+            if entry != now + size:  # neighbours share one int object
+                entry = now + size
+            entries[block] = entry
+        self._trim(bit, cache)
 
-    def _add(self, bit: int, cache: _Cache, blocks: Sequence[int], first_depth: int) -> None:
-        known = cache.blocks
-        for depth, block in enumerate(blocks, first_depth):
-            if block not in known:
-                self._insert(bit, cache, block, block_tokens(depth))
-
-    def _insert(self, bit: int, cache: _Cache, block: int, size: int) -> None:
-        cache.blocks[block] = size
-        cache.tokens += size
-        others = self._holders.get(block)
-        self._holders[block] = others | bit if others else bit
-
-    def _trim(self, bit: int) -> None:
-        cache = self._caches[bit]
+    def _trim(self, bit: int, cache: _Cache) -> None:
         most_tokens = cache.capacity * cache.scale
         most_blocks = self._max_blocks // len(self._caches)
-        while cache.tokens > most_tokens or len(cache.blocks) > most_blocks:
-            block, size = cache.blocks.popitem(last=False)
-            cache.tokens -= size
-            self._release(bit, block)
+        while cache.tokens > most_tokens or len(cache.entries) > most_blocks:
+            self._release(bit, cache, *cache.entries.popitem(last=False))
 
-    def _release(self, bit: int, block: int) -> None:
+    def _release(self, bit: int, cache: _Cache, block: int, entry: int) -> None:
+        cache.tokens -= entry % _TICK
         if others := self._holders.pop(block) ^ bit:
             self._holders[block] = others
+
+
+def _sizes(first_depth: int, end_depth: int) -> list[int]:
+    return list(map(block_tokens, range(first_depth, end_depth)))

@@ -57,7 +57,6 @@ class CacheMirror:
 
     def apply(self, events: Iterable[KvEvent]) -> None:
         self._replica.reports_evictions = True
-        self._index.trust_removals(self._bit)
         for event in events:
             if isinstance(event, BlockStored):
                 self._store(event)

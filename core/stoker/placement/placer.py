@@ -11,11 +11,12 @@ from stoker.placement.homes import find_homes, slot_of
 from stoker.placement.index import DEFAULT_MAX_BLOCKS, CacheIndex
 from stoker.placement.shares import Shares
 from stoker.placement.speeds import Meter, Rates, fleet_speeds
-from stoker.prompts.blocks import Key, tokens_in
+from stoker.prompts.blocks import Key, depth_of, tokens_in
 from stoker.wire.reports import RankLoad
 from stoker.wire.usage import Usage
 
 _SHORTLIST = 8
+_SLACK_TOKENS = 128
 _BY_LOAD = attrgetter("active")
 
 
@@ -52,6 +53,8 @@ class Placement:
     predicted: int
     #: What this request still adds to the replica's `queued`.
     queued: int
+    #: When the last of the predicted blocks had been used, for `CacheIndex.found_evicted`.
+    last_use: int = 0
 
 
 class Placer:
@@ -66,6 +69,7 @@ class Placer:
         self._usable: dict[int, Replica] = {}
         self._usable_bits = 0
         self._answer = 128.0
+        self._reuse = 0.0
         self._reported = self._known = 0.0
         self._turns = count()
         self._prefills: list[tuple[float, int, Placement]] = []
@@ -106,16 +110,19 @@ class Placer:
         if not usable:
             return None
         turn = next(self._turns)
-        predicted = 0
+        predicted = last_use = 0
         if key and self.policy is Policy.PREFIX:
             answer = self._answer if answer_limit is None else min(self._answer, answer_limit)
             replica, reason, predicted = self._by_prefix(key, answer, usable, bits)
+            if depth := depth_of(predicted):
+                last_use = self.index.last_use(replica.bit, key.blocks[depth - 1])
+            self._reuse += (predicted / max(key.tokens, 1) - self._reuse) / 256
             self.index.record(replica.bit, key)
             if not avoid:
                 self.shares.observe(key.path)
         else:
             replica, reason = self._without_key(list(usable.values()), turn)
-        placement = Placement(replica, reason, predicted, key.tokens - predicted if key else 0)
+        placement = Placement(replica, reason, predicted, key.tokens - predicted if key else 0, last_use)
         replica.add_load(1, placement.queued)
         if not streams and placement.queued:
             # No first token will be seen, so the clock says when its prefill is over.
@@ -143,7 +150,10 @@ class Placer:
         self._answer += (usage.answer - self._answer) / 32
         present = self.replicas.get(replica.name) is replica
         if usage.cached is not None and present and not replica.reports_evictions:
-            self.index.correct(replica.bit, placement.predicted, usage.cached)
+            if usage.cached + _SLACK_TOKENS < 0.75 * placement.predicted:
+                self.index.found_evicted(replica.bit, placement.last_use)
+            elif placement.predicted + _SLACK_TOKENS < usage.cached / 2:
+                self.index.found_forgotten(replica.bit)
 
     def hear_of(self, name: str, key: Key) -> None:
         """Another router placed this prompt."""
@@ -214,10 +224,11 @@ class Placer:
                 replica.active + (replica.unseen_active if self.unseen else 0),
                 replica.queued,
                 replica.slowness,
+                self.index.victim_age(replica.bit, key.tokens - held_by(replica)),
             )
             for replica in _shortlist(homes.order, usable, matches[0][1])
         ]
-        best, reason = choose(candidates, Demand(key.tokens, answer), self.rates, self.unseen)
+        best, reason = choose(candidates, Demand(key.tokens, answer), self.rates, self.unseen, self._reuse)
         replica = self.replicas[best.name]
         return replica, reason, held_by(replica)
 

@@ -28,6 +28,15 @@ def tokens_in(depth: int) -> int:
     return 16384 + (depth - _LARGE_FROM) * _LARGE
 
 
+def depth_of(tokens: int) -> int:
+    """The whole blocks in that many tokens."""
+    if tokens <= 4096:
+        return tokens // _SMALL
+    if tokens <= 16384:
+        return _MEDIUM_FROM + (tokens - 4096) // _MEDIUM
+    return _LARGE_FROM + (tokens - 16384) // _LARGE
+
+
 def pack(ids: Iterable[int]) -> bytes:
     return array("I", ids).tobytes()
 

@@ -18,6 +18,13 @@ def available(corpus: Path | None) -> list[str]:
     return [*(FROM_CORPUS if corpus else ()), *GENERATED]
 
 
+def default_requests(name: str, replicas: int) -> int:
+    """Enough to fill the fleet's caches several times over."""
+    if name not in GENERATED and name not in FROM_CORPUS:
+        return 20_000
+    return (4000 if name == "mooncake" else 2000) * max(replicas, 8) // 8
+
+
 def load_workload(name: str, words: Words, size: Size, corpus: Path | None) -> Workload:
     """`name` is a built-in workload, or the path of a log."""
     if name in GENERATED:

@@ -16,7 +16,7 @@ from stoker_bench.workloads.base import Request, Size, Span, Step, Words, Worklo
 
 _MOONCAKE_BLOCK = 512
 _LONGEST_PROMPT = 2_000_000
-_CACHE_TOKENS = 400_000
+_CACHE_TOKENS = 800_000
 # Coding agents' prompts reach 900k tokens. At an eighth, one machine can replay them.
 _AGENT_SHRINK = 8
 _NAMESPACE_TOKENS = 1_000_003

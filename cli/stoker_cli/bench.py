@@ -1,0 +1,80 @@
+"""`stoker bench`: its flags. The work is in `bench_commands`."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from stoker_bench.model import CHAT_TEMPLATE, DEFAULT_TOKENIZER
+from stoker_cli.flags import Parser, lazy, number
+
+_POSITIVE = number(float, 0.001)
+_COUNT = number(int, 1)
+
+
+def register(add: Callable[..., Parser]) -> None:
+    bench = add("bench", help="measure routers, on simulated replicas or on a deployment")
+    commands = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
+
+    def benchmark(name: str, about: str) -> Parser:
+        parser: Parser = commands.add_parser(
+            name, help=about, description=about, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+        )
+        parser.command(lazy("stoker_cli.bench_commands", name))
+        parser.add_argument(
+            "--tokenizer-path", metavar="PATH", default=DEFAULT_TOKENIZER, help="folder or Hub id"
+        )
+        return parser
+
+    _compare_flags(benchmark("compare", "hit rate and first-token time of each router"))
+    overhead = benchmark("overhead", "CPU, latency and memory that each router adds").add_argument
+    overhead("--contenders", nargs="+", action="extend", metavar="NAME", help="of stoker, smg and sglang-router; all if not given")
+    overhead("--rounds", type=_COUNT, default=5, metavar="N", help="turns for each router")
+    overhead("--scale", type=_POSITIVE, default=1.0, metavar="X", help="multiplies the requests in a round")
+    _workload_flags(benchmark("decision", "time and memory of placement in a large fleet"), replicas=512)
+
+
+def _workload_flags(parser: Parser, replicas: int) -> None:
+    add = parser.add_argument
+    add(
+        "--workloads",
+        nargs="+",
+        action="extend",
+        metavar="NAME|FILE",
+        help="tenants, agents, chats, unique, few-shot, forks, retrieval, moving; with --corpus, "
+        "mooncake, coding, tool-calls; or your own JSONL log or Mooncake trace; all if not given",
+    )
+    add("--corpus", type=Path, metavar="DIR", help="the folder of public traces")
+    add("--chat-template", type=Path, default=CHAT_TEMPLATE, metavar="FILE", help="Jinja file")
+    add("--replicas", type=number(int, 1, 4096), default=replicas, metavar="N", help="in the fleet")
+    add("--requests", type=number(int, 4), metavar="N", help="in each run; else enough to fill the caches")
+    add("--seed", type=number(int), default=0, metavar="N", help="of the first repeat")
+    add("--cache-tokens", type=number(int, 256), metavar="N", help="of each replica; else the workload's own")
+
+
+def _compare_flags(parser: Parser) -> None:
+    _workload_flags(parser, replicas=8)
+    add = parser.add_argument
+    add(
+        "--contenders",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="stoker, stoker+events, smg, sglang-router, round_robin, least_load; all but the "
+        "last if not given, and the peers only with real processes",
+    )
+    add("--routers", nargs="+", action="extend", type=number(int, 1, 16), metavar="N", help="counts to try; 1 if not given")
+    add("--repeats", type=_COUNT, default=2, metavar="N", help="runs of each, with other seeds")
+    add("--load", type=_POSITIVE, default=0.7, metavar="X", help="share of the fleet's capacity")
+    add("--rate", type=_POSITIVE, metavar="N", help="requests a second, in place of --load")
+    add("--prefill-rate", type=number(float, 1), default=20_000, metavar="N", help="tokens a second on each replica")
+    add("--speed", type=_POSITIVE, default=1.0, metavar="X", help="of the replicas and the arrivals")
+    add("--slow-share", type=number(float, 0, 1), default=0.0, metavar="X", help="of replicas at half speed")
+    add("--goodput", action="store_true", help="also find the highest rate that meets the target")
+    add("--target-ms", type=_POSITIVE, metavar="MS", help="for p90 first token; else two cold prefills")
+    add("--virtual", action="store_true", help="virtual time: no processes, no peers, any size")
+    add("--pace", type=_POSITIVE, default=150.0, metavar="N", help="requests a second of wall time")
+    add("--jobs", type=_COUNT, default=1, metavar="N", help="runs at once")
+    add("--url", help="replay on this deployment instead, at --rate")
+    add("--model", help="with --url; else its first model")
+    add("--api-key", metavar="KEY", help="with --url")
+    add("--output", type=Path, default="stoker-report", metavar="STEM", help="writes STEM.json and STEM.html")

@@ -1,0 +1,111 @@
+"""What each `stoker bench` command does with its flags."""
+
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from stoker.errors import StokerError
+from stoker_bench import compare as comparison
+from stoker_bench import report
+from stoker_bench.decision import measure_decisions
+from stoker_bench.overhead import CASES, measure
+from stoker_bench.routers import FAMILIES, PEERS
+from stoker_bench.scenario import WARM_UP, Setup, build
+from stoker_bench.tables import comparison_tables, overhead_table, print_tables
+from stoker_bench.trial import run_against
+from stoker_bench.workloads.base import Size
+from stoker_bench.workloads.catalog import available, default_requests
+from stoker_cli.progress import progress
+
+
+def overhead(arguments: Namespace) -> None:
+    _clean_up_on_sigterm()
+    known = ["stoker", *PEERS]
+    families = _chosen(arguments.contenders or known, known)
+    with progress(len(CASES) * arguments.rounds * len(families)) as step:
+        costs = measure(families, arguments.tokenizer_path, arguments.rounds, arguments.scale, step)
+    print_tables([overhead_table(costs)])
+
+
+def decision(arguments: Namespace) -> None:
+    arguments.requests = arguments.requests or 30_000
+    print_tables([measure_decisions(_setups(arguments))])
+
+
+def compare(arguments: Namespace) -> None:
+    _clean_up_on_sigterm()
+    stem: Path = arguments.output
+    if not os.access(stem.parent, os.W_OK):
+        raise StokerError(f"cannot write the report in {stem.parent}")
+    hardware = {name: getattr(arguments, name) for name in ("prefill_rate", "speed", "slow_share")}
+    setups = [replace(setup, **hardware) for setup in _setups(arguments)]
+    method, entries = (_on_deployment if arguments.url else _on_simulation)(arguments, setups)
+    method += f" The first {WARM_UP:.0%} of each run is not counted."
+    print_tables(comparison_tables(entries))
+    Path(f"{stem}.json").write_bytes(report.as_json(method, entries))
+    Path(f"{stem}.html").write_bytes(report.as_html(method, entries))
+    print(f"{method}\nWrote {stem}.json and {stem}.html")
+
+
+def _on_simulation(arguments: Namespace, setups: list[Setup]) -> tuple[str, list[comparison.Entry]]:
+    known = [name for name in FAMILIES if not (arguments.virtual and name in PEERS)]
+    plan = comparison.Plan(
+        setups,
+        _chosen(arguments.contenders or [name for name in known if name != "least_load"], known),
+        list(dict.fromkeys(arguments.routers or [1])),
+        arguments.repeats,
+        arguments.load,
+        arguments.rate,
+        None if arguments.virtual else arguments.pace,
+        arguments.goodput,
+        arguments.target_ms and arguments.target_ms / 1000,
+    )
+    with progress(comparison.steps_in(plan)) as step:
+        entries = comparison.compare(plan, arguments.jobs, step)
+    mode = "in virtual time" if arguments.virtual else "with each router as a real process"
+    method = f"{arguments.replicas} simulated replicas, {mode}; ± is half the range of the repeats."
+    return method, entries
+
+
+def _on_deployment(arguments: Namespace, setups: list[Setup]) -> tuple[str, list[comparison.Entry]]:
+    if not arguments.rate or not arguments.workloads:
+        raise StokerError("--url needs --rate and --workloads, so that you choose the load")
+    url = arguments.url.rstrip("/").removesuffix("/v1")
+    entries = []
+    for setup in setups:
+        scenario = build(setup)
+        with progress(len(scenario.prompt_tokens)) as step:
+            result = run_against(url, scenario, arguments.rate, arguments.model, arguments.api_key, step)
+        name = scenario.workload.name
+        entries.append(comparison.Entry(name, "deployment", "", 1, arguments.rate, 0, [result]))
+    return f"A running deployment. Pooled is simulated, for {arguments.replicas} replicas.", entries
+
+
+def _setups(arguments: Namespace) -> list[Setup]:
+    replicas = arguments.replicas
+    return [
+        Setup(
+            name,
+            Size(arguments.requests or default_requests(name, replicas), replicas, arguments.seed),
+            arguments.tokenizer_path,
+            arguments.chat_template,
+            arguments.corpus,
+            arguments.cache_tokens,
+        )
+        for name in dict.fromkeys(arguments.workloads or available(arguments.corpus))
+    ]
+
+
+def _chosen(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    for name in names:
+        if name not in known:
+            raise StokerError(f"{name!r} is not one of the contenders here: {', '.join(known)}")
+    return list(dict.fromkeys(names))
+
+
+def _clean_up_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))

@@ -1,0 +1,145 @@
+"""Plan and run a comparison: every contender on every workload, repeated."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing import get_context
+
+import tokenizers
+
+from stoker_bench.results import Result
+from stoker_bench.routers import CONTENDERS, PEERS, Contender, install_peer
+from stoker_bench.scenario import Setup, build
+from stoker_bench.trial import Trial, run_trial
+
+_GOODPUT_LOADS = (0.1, 1.6)
+_GOODPUT_STEPS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    setups: Sequence[Setup]
+    families: Sequence[str]
+    router_counts: Sequence[int]
+    repeats: int
+    #: The request rate as a share of `Scenario.saturation`, unless `rate` gives it outright.
+    load: float
+    rate: float | None
+    pace: float | None
+    goodput: bool
+    target: float | None
+
+
+@dataclass(slots=True)
+class Entry:
+    """One contender on one workload, with a result for each repeat."""
+
+    workload: str
+    family: str
+    settings: str
+    routers: int
+    rate: float
+    target: float
+    runs: list[Result] = field(default_factory=list)
+    #: Whether these settings stand for their family.
+    is_best: bool = True
+    #: The highest rate found at which p90 first-token time is within the target, with no failure.
+    goodput: float | None = None
+
+    @property
+    def p90(self) -> float:
+        return statistics.fmean(run.first_token.p90 for run in self.runs)
+
+    @property
+    def hit_rate(self) -> float | None:
+        rates = [run.hit_rate for run in self.runs if run.hit_rate is not None]
+        return statistics.fmean(rates) if rates else None
+
+    @property
+    def pooled_hit_rate(self) -> float:
+        return statistics.fmean(run.pooled_hit_rate for run in self.runs)
+
+
+def compare(plan: Plan, jobs: int, on_step: Callable[[str], object]) -> list[Entry]:
+    """Each repeat has a seed of its own. After the first, only a peer's best settings go on."""
+    for family in PEERS.keys() & plan.families:
+        install_peer(family)
+    contenders = [contender for contender in CONTENDERS if contender.family in plan.families]
+    entries: list[Entry] = []
+    with ProcessPoolExecutor(jobs, get_context("spawn"), partial(tokenizers.set_max_threads, 1)) as pool:
+
+        def run(pairs: Iterable[tuple[Entry, Trial]]) -> list[Result]:
+            pairs = list(pairs)
+            results = []
+            try:
+                for (entry, _), result in zip(pairs, pool.map(run_trial, [t for _, t in pairs]), strict=True):
+                    on_step(f"{entry.workload}: {entry.family}")
+                    results.append(result)
+            except BaseException:
+                pool.shutdown(cancel_futures=True)
+                raise
+            return results
+
+        for setup in plan.setups:
+            running = [_enter(plan, setup, c, n) for n in plan.router_counts for c in contenders]
+            entries += [entry for entry, _ in running]
+            for repeat in range(plan.repeats):
+                pairs = [(entry, _reseeded(plan, trial, repeat)) for entry, trial in running]
+                for (entry, _), result in zip(pairs, run(pairs), strict=True):
+                    entry.runs.append(result)
+                running = _best_settings(running)
+            if plan.goodput:
+                _find_goodput([pair for pair in running if pair[0].routers == plan.router_counts[0]], run)
+    return entries
+
+
+def steps_in(plan: Plan) -> int:
+    settings = sum(contender.family in plan.families for contender in CONTENDERS)
+    families = len(plan.families)
+    runs = len(plan.router_counts) * (settings + families * (plan.repeats - 1))
+    return len(plan.setups) * (runs + plan.goodput * families * _GOODPUT_STEPS)
+
+
+def _enter(plan: Plan, setup: Setup, contender: Contender, routers: int) -> tuple[Entry, Trial]:
+    scenario = build(setup)
+    rate = plan.rate or plan.load * scenario.saturation
+    target = plan.target or scenario.target
+    entry = Entry(scenario.workload.name, contender.family, contender.settings, routers, rate, target)
+    return entry, Trial(setup, contender, routers, rate, plan.pace and plan.pace * setup.speed)
+
+
+def _reseeded(plan: Plan, trial: Trial, repeat: int) -> Trial:
+    setup = replace(trial.setup, size=replace(trial.setup.size, seed=trial.setup.size.seed + repeat))
+    return replace(trial, setup=setup, rate=plan.rate or plan.load * build(setup).saturation)
+
+
+def _best_settings(pairs: list[tuple[Entry, Trial]]) -> list[tuple[Entry, Trial]]:
+    def rank(entry: Entry) -> tuple[float, float]:
+        # Overloaded runs all end at the same time limit, and differ in how many requests fail.
+        failures = entry.runs[0].failures / entry.runs[0].requests
+        return failures if failures > 0.1 else 0, entry.p90
+
+    for entry, _ in pairs:
+        rivals = [e for e, _ in pairs if (e.family, e.routers) == (entry.family, entry.routers)]
+        entry.is_best = entry is min(rivals, key=rank)
+    return [pair for pair in pairs if pair[0].is_best]
+
+
+def _find_goodput(
+    pairs: list[tuple[Entry, Trial]], run: Callable[[Iterable[tuple[Entry, Trial]]], list[Result]]
+) -> None:
+    """Bisect the rate on a log scale, to within 9%. Zero means below a tenth of saturation."""
+    ranges = [[load * build(trial.setup).saturation for load in _GOODPUT_LOADS] for _, trial in pairs]
+    for entry, _ in pairs:
+        entry.goodput = 0.0
+    for _ in range(_GOODPUT_STEPS):
+        rates = [math.sqrt(low * high) for low, high in ranges]
+        results = run((e, replace(t, rate=rate)) for (e, t), rate in zip(pairs, rates, strict=True))
+        for (entry, _), bounds, rate, result in zip(pairs, ranges, rates, results, strict=True):
+            if not result.failures and result.first_token.p90 <= entry.target:
+                entry.goodput = bounds[0] = rate
+            else:
+                bounds[1] = rate

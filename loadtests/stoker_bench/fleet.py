@@ -1,0 +1,43 @@
+"""Simulated replicas in a process of their own."""
+
+import asyncio
+import gc
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import tokenizers
+import uvloop
+
+from stoker.prompts.loading import load_model_files
+from stoker_bench.processes import Process, fetch, free_ports
+from stoker_bench.sim.server import ReplicaConfig, SimulatedReplica
+
+
+@contextmanager
+def simulated_fleet(configs: Sequence[ReplicaConfig]) -> Iterator[list[str]]:
+    """Yields their URLs. They share the first one's tokenizer."""
+    ports = free_ports(len(configs))
+    plan = msgspec.json.encode(dict(zip(ports, configs, strict=True))).decode()
+    urls = [f"http://127.0.0.1:{port}" for port in ports]
+    with Process("the simulated fleet", [sys.executable, "-m", __name__, plan]) as process:
+        process.wait_until(lambda: fetch(f"{urls[-1]}/ready") is not None)
+        yield urls
+
+
+async def _serve(plan: dict[int, ReplicaConfig]) -> None:
+    first = next(iter(plan.values()))
+    template = Path(first.chat_template) if first.chat_template else None
+    keyer = load_model_files(first.tokenizer_path).keyer(template)
+    replicas = {port: SimulatedReplica(config, keyer) for port, config in plan.items()}
+    for port, replica in replicas.items():
+        await replica.start(port)
+    gc.freeze()
+    await asyncio.Future()
+
+
+if __name__ == "__main__":
+    tokenizers.set_max_threads(1)
+    uvloop.run(_serve(msgspec.json.decode(sys.argv[1], type=dict[int, ReplicaConfig])))

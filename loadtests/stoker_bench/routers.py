@@ -1,0 +1,134 @@
+"""The routers that benchmarks compare, each as real processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+
+from stoker.errors import StokerError
+from stoker.placement.choice import Policy
+from stoker_bench.processes import STOKER, Process, fetch, free_ports
+
+#: The peers' versions, and the modules that start them.
+PEERS = {"smg": ("1.13.0", "smg.launch_router"), "sglang-router": ("0.3.2", "sglang_router.launch_router")}
+
+
+@dataclass(frozen=True, slots=True)
+class Contender:
+    #: A family's settings compete, and the best stands for it.
+    family: str
+    settings: str = ""
+    flags: str = ""
+    policy: Policy = Policy.PREFIX
+    kv_events: bool = False
+
+    @property
+    def is_peer(self) -> bool:
+        return self.family in PEERS
+
+
+_TIGHT = "--balance-abs-threshold 8 --balance-rel-threshold 1.25"
+# Neither peer can follow SGLang's ZMQ events in front of HTTP workers. smg reads `/v1/loads`,
+# which it is told to do as often as it can.
+CONTENDERS = (
+    Contender("stoker"),
+    Contender("stoker+events", kv_events=True),
+    Contender("smg", "cache_aware", "--policy cache_aware"),
+    Contender("smg", "cache_aware, tight", f"--policy cache_aware {_TIGHT} --overlap-decay 1"),
+    Contender("smg", "cache_aware, loose", "--policy cache_aware --balance-rel-threshold 3 --cache-threshold 0.1"),
+    Contender("smg", "prefix_hash", "--policy prefix_hash"),
+    Contender("smg", "prefix_hash, deep", "--policy prefix_hash --prefix-token-count 2048"),
+    Contender("smg", "least_load", "--policy least_load"),
+    Contender("sglang-router", "cache_aware", "--policy cache_aware"),
+    Contender("sglang-router", "cache_aware, tight", f"--policy cache_aware {_TIGHT}"),
+    Contender("sglang-router", "round_robin", "--policy round_robin"),
+    Contender("round_robin", policy=Policy.ROUND_ROBIN),
+    Contender("least_load", policy=Policy.LEAST_LOAD),
+)
+FAMILIES = tuple(dict.fromkeys(contender.family for contender in CONTENDERS))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stoker")
+
+
+def install_peer(family: str) -> Path:
+    """The interpreter of the peer's own environment, which is made on first use."""
+    version, _ = PEERS[family]
+    folder = cache_folder() / "peers" / f"{family}-{version}"
+    python, ready = folder / "bin/python", folder / ".ready"
+    if not ready.exists():
+        print(f"Installing {family} {version} in {folder}", file=sys.stderr)
+        for command in (
+            [sys.executable, "-m", "venv", str(folder)],
+            [str(python), "-m", "pip", "install", "-qq", f"{family}=={version}"],
+        ):
+            if subprocess.run(command, check=False).returncode:
+                raise StokerError(f"cannot install {family}; leave it out with --contenders")
+        ready.touch()
+    return python
+
+
+@dataclass(frozen=True, slots=True)
+class RunningRouter:
+    url: str
+    admin_url: str
+    process: Process
+
+
+@contextmanager
+def redis_server() -> Iterator[str]:
+    if not (program := shutil.which("redis-server")):
+        raise StokerError("several Stoker routers need redis-server on PATH")
+    (port,) = free_ports(1)
+    with Process("Redis", [program, "--bind", "127.0.0.1", "--port", port, "--save", ""]) as redis:
+        redis.wait_until(lambda: "Ready to accept connections" in redis.output())
+        yield f"redis://127.0.0.1:{port}"
+
+
+@contextmanager
+def start_routers(
+    contender: Contender, workers: Sequence[str], count: int = 1
+) -> Iterator[list[RunningRouter]]:
+    with ExitStack() as stack:
+        command = [*_command(contender), "--host", "127.0.0.1", "--worker-urls", *workers]
+        shares = count > 1 and not contender.is_peer and contender.policy is Policy.PREFIX
+        if shares:
+            command += ["--redis-url", stack.enter_context(redis_server())]
+        ports = free_ports(2 * count)
+        routers = []
+        for port, admin in zip(ports[::2], ports[1::2], strict=True):
+            process = Process(contender.family, [*command, "--port", port, "--prometheus-port", admin])
+            urls = (f"http://127.0.0.1:{number}" for number in (port, admin))
+            routers.append(RunningRouter(next(urls), next(urls), stack.enter_context(process)))
+        for router in routers:
+            _wait_for(router, contender, len(workers), count - 1 if shares else 0)
+        yield routers
+
+
+def _command(contender: Contender) -> list[str]:
+    if not contender.is_peer:
+        return [*STOKER, "router", "--policy", contender.policy]
+    _, module = PEERS[contender.family]
+    common = "--log-level warn --prometheus-host 127.0.0.1 --worker-startup-check-interval 1"
+    if contender.family == "smg":
+        common += " --load-monitor-interval 1"
+    return [str(install_peer(contender.family)), "-m", module, *f"{common} {contender.flags}".split()]
+
+
+def _wait_for(router: RunningRouter, contender: Contender, workers: int, peers: int) -> None:
+    def has_every_worker() -> bool:
+        if contender.is_peer:
+            listed = orjson.loads(fetch(f"{router.url}/workers") or "{}").get("workers")
+            return sum(worker["is_healthy"] for worker in listed or ()) >= workers
+        heard = b"stoker_peer_routers %d.0" % peers
+        ready = fetch(f"{router.admin_url}/readyz") is not None
+        return ready and heard in (fetch(f"{router.admin_url}/metrics") or b"")
+
+    router.process.wait_until(has_every_worker)
