@@ -28,19 +28,18 @@ class Call:
     key: Key | None = None
     #: The one replica that can answer.
     pinned: str | None = None
+    streams: bool = False
+    #: Whether the router asks for a usage event that the client did not, and removes it again.
+    adds_usage: bool = False
 
-    @property
-    def streams(self) -> bool:
-        return self.body is not None and self.body.fields.get("stream") is True
-
-    @property
-    def adds_usage(self) -> bool:
-        """Whether the router asks for a usage event that the client did not, and removes it."""
-        if not self.streams or self.api.shape not in (Shape.CHAT, Shape.COMPLETION):
-            return False
-        assert self.body
-        options = self.body.fields.get("stream_options")
-        return options is None or (isinstance(options, dict) and not options.get("include_usage"))
+    def set_body(self, body: Body) -> None:
+        self.body = body
+        self.streams = body.fields.get("stream") is True
+        if self.streams and self.api.shape in (Shape.CHAT, Shape.COMPLETION):
+            options = body.fields.get("stream_options")
+            self.adds_usage = options is None or (
+                isinstance(options, dict) and not options.get("include_usage")
+            )
 
     def for_replica(self, target: Target) -> tuple[bytes, bytes, str | None]:
         """The headers, the body and the request id. These are all the edits the router makes."""

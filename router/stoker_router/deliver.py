@@ -1,64 +1,27 @@
 """Give the client what a replica sends, byte for byte and no faster than the client reads."""
 
-import asyncio
-from contextlib import suppress
-
-from aiohttp import HttpVersion11, web
-
 from stoker_router import headers
 from stoker_router.dispatch import Attempt
-from stoker_router.exchange import Exchange
+from stoker_router.errors import Response
+from stoker_router.front import Client
 
-_BUFFER_BYTES = 128 * 1024
 
-
-async def deliver(request: web.Request, attempt: Attempt, patience: float) -> web.StreamResponse:
-    """`patience` is how long a client may leave a full buffer unread."""
+async def deliver(client: Client, attempt: Attempt) -> Response | None:
     exchange = attempt.exchange
     if exchange.error and not exchange.has_output:
         raise attempt.failure()
-    fields = [*headers.for_client(exchange.headers), *attempt.routing_headers.items()]
+    lines = headers.for_client(exchange.headers) + attempt.routing_headers
     if exchange.scanner is None:
-        return web.Response(status=exchange.status, headers=fields, body=exchange.held())
-    response = web.StreamResponse(headers=fields)
-    response.headers["x-accel-buffering"] = "no"
-    with suppress(ConnectionError):
-        await response.prepare(request)
-        await _pump(request, exchange, patience)
-        if exchange.error:
-            await response.write(attempt.failure().event(attempt.call.api.shape))
-    return response
-
-
-async def _pump(request: web.Request, exchange: Exchange, patience: float) -> None:
-    """Events go from the upstream's callback straight to the client's socket. This coroutine
-    wakes only at the end, or when the client falls behind.
-    """
-    client, upstream = request.transport, exchange.connection
-    if client is None or upstream is None:
-        raise ConnectionResetError
-    frame = b"%x\r\n%b\r\n" if request.version >= HttpVersion11 else None
-
-    def write(events: bytes) -> None:
-        if client.is_closing():
-            return  # the handler is about to be cancelled
-        client.write(frame % (len(events), events) if frame else events)
-        if client.get_write_buffer_size() > _BUFFER_BYTES and not exchange.ended:
-            upstream.transport.pause_reading()
-            exchange.wake()
-
-    write(exchange.take_held())
-    exchange.sink = write
-    try:
-        while not exchange.ended:
-            if client.get_write_buffer_size() > _BUFFER_BYTES:
-                async with asyncio.timeout(patience):
-                    await request.writer.drain()
-            if not exchange.ended:
-                upstream.transport.resume_reading()
-                await exchange.changed()
-    except TimeoutError:
-        client.abort()
-        raise ConnectionResetError from None
-    finally:
-        exchange.sink = None
+        return Response(exchange.status, lines, exchange.held())
+    if b"x-accel-buffering:" not in lines:
+        lines += b"x-accel-buffering: no\r\n"
+    if not exchange.ended and exchange.connection:
+        # From here on, events go from the upstream's callback straight to the client's socket.
+        client.source, exchange.sink = exchange.connection.transport, client.stream
+        exchange.when_ended = client.forget_source
+    client.start_stream(lines, exchange.take_held())
+    if not exchange.ended:
+        await exchange.changed()
+    if exchange.error:
+        client.stream(attempt.failure().event(attempt.call.api.shape))
+    return None

@@ -45,9 +45,9 @@ class Attempt:
     first_token_at: float | None = None
 
     @property
-    def routing_headers(self) -> dict[str, str]:
-        placement = self.placement
-        return {"x-stoker-replica": placement.replica.name, "x-stoker-reason": placement.reason}
+    def routing_headers(self) -> bytes:
+        name, reason = self.placement.replica.name, self.placement.reason
+        return f"x-stoker-replica: {name}\r\nx-stoker-reason: {reason}\r\n".encode()
 
     def failure(self) -> RouterError:
         error, status = self.exchange.error, self.exchange.outcome
@@ -77,7 +77,7 @@ class Dispatcher:
                 self.close(attempt)
                 raise
             exchange = attempt.exchange
-            if call.pinned or not _is_retryable(exchange):
+            if call.pinned or not exchange.ended or not _is_retryable(exchange):
                 return attempt
             if isinstance(exchange.error, UnreachableError):
                 if monitor := self._fleet.monitors.get(attempt.target.worker.name):
@@ -169,4 +169,4 @@ class Dispatcher:
 def _is_retryable(exchange: Exchange) -> bool:
     if isinstance(exchange.error, SilenceError):
         return False  # the request has used up its time
-    return exchange.ended and exchange.outcome in _WORTH_ANOTHER_REPLICA and exchange.failed_before_output
+    return exchange.outcome in _WORTH_ANOTHER_REPLICA and exchange.failed_before_output

@@ -1,9 +1,8 @@
 """The router's own errors, in the shape of the route's API."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
-from aiohttp import web
 
 from stoker.wire.apis import Shape
 
@@ -16,14 +15,21 @@ _ANTHROPIC_TYPES = {
 }
 
 
+class Response(NamedTuple):
+    status: int
+    #: Whole lines, without the framing.
+    headers: bytes
+    body: bytes
+
+
 class RouterError(Exception):
     def __init__(
-        self, status: int, code: str, message: str, headers: dict[str, str] | None = None
+        self, status: int, code: str, message: str, headers: bytes = b""
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
-        self.headers = headers or {}
+        self.headers = headers
 
     def document(self, anthropic: bool) -> dict[str, Any]:
         if anthropic:
@@ -33,12 +39,9 @@ class RouterError(Exception):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
 
-    def response(self, path: str) -> web.Response:
-        response = json_response(self.document(path.startswith("/v1/messages")), self.status)
-        response.headers.update(self.headers)
-        if self.status == 503:
-            response.headers["retry-after"] = "1"
-        return response
+    def response(self, path: bytes) -> Response:
+        headers = self.headers + (b"retry-after: 1\r\n" if self.status == 503 else b"")
+        return json_response(self.document(path.startswith(b"/v1/messages")), self.status, headers)
 
     def event(self, shape: Shape) -> bytes:
         """For a stream that has already begun."""
@@ -49,5 +52,5 @@ class RouterError(Exception):
         return b"%bdata: %b\n\n" % (name, orjson.dumps(document))
 
 
-def json_response(document: Any, status: int = 200) -> web.Response:
-    return web.Response(body=orjson.dumps(document), status=status, content_type="application/json")
+def json_response(document: Any, status: int = 200, headers: bytes = b"") -> Response:
+    return Response(status, b"content-type: application/json\r\n" + headers, orjson.dumps(document))

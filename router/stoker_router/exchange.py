@@ -30,6 +30,7 @@ class Exchange:
         self.heard_at = monotonic()
         #: Takes the events of a stream once it is on its way to the client.
         self.sink: Callable[[bytes], None] | None = None
+        self.when_ended: Callable[[], None] | None = None
         self._shape = shape
         self._hide_usage = hide_usage
         self._held: list[bytes] = []
@@ -77,11 +78,11 @@ class Exchange:
         return b"".join(held)
 
     async def changed(self) -> None:
-        """Returns at the first output, at the end, and after `wake`."""
+        """Returns at the first output, and at the end."""
         self._waiter = asyncio.get_running_loop().create_future()
         await self._waiter
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
@@ -111,7 +112,7 @@ class Exchange:
             self.abandon(UpstreamError(f"sent more than {_MAX_HELD_BYTES >> 20} MiB in one piece"))
         elif self.has_output and not self.sink:
             self.heard_at = monotonic()
-            self.wake()
+            self._wake()
 
     def on_end(self, error: UpstreamError | None) -> None:
         scanner = self.scanner
@@ -121,4 +122,6 @@ class Exchange:
             error = UpstreamError("ended the stream before its last event")
         self.error = error
         self.ended = True
-        self.wake()
+        if self.when_ended:
+            self.when_ended()
+        self._wake()

@@ -1,34 +1,31 @@
-"""Which headers pass through the router."""
+"""Which headers pass through the router, as lines ready to send."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection
 
 _HOP_BY_HOP = frozenset({
     b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization",
     b"proxy-connection", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"content-length",
 })  # fmt: skip
-# The body arrives decompressed and the answer must be readable. Id and rank are the router's.
+# The answer must come uncompressed, to be read. The id and the rank are the router's to choose.
 _NOT_TO_THE_ENGINE = _HOP_BY_HOP | {
-    b"host", b"expect", b"content-encoding", b"accept-encoding",
+    b"host", b"expect", b"accept-encoding",
     b"x-data-parallel-rank", b"x-override-rid", b"x-override-routed-dp-rank",
 }  # fmt: skip
 _WITHOUT_CREDENTIALS = _NOT_TO_THE_ENGINE | {b"authorization", b"x-api-key"}
 
 
-def for_engine(headers: Iterable[tuple[bytes, bytes]], keep_credentials: bool) -> bytes:
+def for_engine(headers: dict[bytes, bytes], keep_credentials: bool) -> bytes:
     dropped = _NOT_TO_THE_ENGINE if keep_credentials else _WITHOUT_CREDENTIALS
-    kept = _end_to_end([(name.lower(), value) for name, value in headers], dropped)
-    return b"".join([b"%b: %b\r\n" % header for header in kept])
+    return _lines(headers.items(), dropped, headers.get(b"connection"))
 
 
-def for_client(headers: Sequence[tuple[bytes, bytes]]) -> list[tuple[str, str]]:
-    kept = _end_to_end(headers, _HOP_BY_HOP)
-    return [(name.decode(), value.decode(errors="replace")) for name, value in kept]
+def for_client(headers: list[tuple[bytes, bytes]]) -> bytes:
+    return _lines(headers, _HOP_BY_HOP, dict(headers).get(b"connection"))
 
 
-def _end_to_end(
-    headers: Sequence[tuple[bytes, bytes]], dropped: frozenset[bytes]
-) -> list[tuple[bytes, bytes]]:
-    for name, value in headers:
-        if name == b"connection":
-            dropped = dropped.union(value.lower().replace(b" ", b"").split(b","))
-    return [header for header in headers if header[0] not in dropped]
+def _lines(
+    headers: Collection[tuple[bytes, bytes]], dropped: frozenset[bytes], connection: bytes | None
+) -> bytes:
+    if connection and connection != b"keep-alive":  # it names more headers that end at this hop
+        dropped = dropped.union(connection.lower().replace(b" ", b"").split(b","))
+    return b"".join([b"%b: %b\r\n" % header for header in headers if header[0] not in dropped])

@@ -169,7 +169,7 @@ class Peers:
         peer.loads = news.loads if news.is_heartbeat else peer.loads | news.loads
         self._sum_loads(touched)
         for (model, replica), key in news.placed:
-            if (pool := self._fleet.pools.get(model)) and key.path:
+            if (pool := self._fleet.pools.get(model)) and key.path():
                 pool.placer.hear_of(replica, key)
 
     def _forget(self, name: str) -> None:

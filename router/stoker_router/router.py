@@ -2,7 +2,9 @@
 
 import asyncio
 import os
-from contextlib import AsyncExitStack
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from time import monotonic
 from typing import Self
 
 from aiohttp import web
@@ -33,8 +35,8 @@ class Router:
         self.peers = Peers(self._redis, self.fleet) if self._redis else None
         self._intake = Intake(settings, self.fleet)
         dispatcher = Dispatcher(self.fleet, settings.retry_max_retries, self.peers)
-        self._routes = ClientRoutes(settings, self.fleet, self._intake, dispatcher, self.metrics)
-        self._sites: list[web.TCPSite] = []
+        self.front = ClientRoutes(settings, self.fleet, self._intake, dispatcher, self.metrics).front
+        self._tasks = Tasks()
         self._parts = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -43,14 +45,12 @@ class Router:
             parts.push_async_callback(self.fleet.stop)
             self.fleet.start()
             if self._redis and (peers := self.peers):
-                tasks = Tasks()
                 parts.push_async_callback(self._redis.aclose)
-                parts.push_async_callback(tasks.stop)
-                tasks.start(peers.run())
+                self._tasks.start(peers.run())
                 self.metrics.peers.set_function(lambda: peers.count)
-            admin = admin_application(self.metrics, self._is_ready)
-            self.admin_port = await self._listen(parts, admin, self.settings.prometheus_port)
-            self.port = await self._listen(parts, self._routes.application(), self.settings.port)
+            parts.push_async_callback(self._tasks.stop)
+            await self._open_admin_port(parts)
+            await self._open_client_port(parts)
             self._parts = parts.pop_all()
         return self
 
@@ -59,25 +59,43 @@ class Router:
 
     async def drain(self, delay: float) -> None:
         """Turn unready, serve on while balancers notice, then let open requests finish."""
-        self._routes.draining = True
+        self.front.draining = True
         await asyncio.sleep(delay)
-        await self._sites[-1].stop()
-        deadline = asyncio.get_running_loop().time() + self.settings.shutdown_grace_period_secs
-        while self._routes.open_requests and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
+        self._server.close()
+        deadline = monotonic() + self.settings.shutdown_grace_period_secs
+        while self.front.is_busy and monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
     def _is_ready(self) -> bool:
-        return self.fleet.discovered.is_set() and not self._routes.draining
+        return self.fleet.discovered.is_set() and not self.front.draining
 
-    async def _listen(self, parts: AsyncExitStack, app: web.Application, port: int) -> int:
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+    async def _open_admin_port(self, parts: AsyncExitStack) -> None:
+        app = admin_application(self.metrics, self._is_ready)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         parts.push_async_callback(runner.cleanup)
-        site = web.TCPSite(runner, self.settings.host, port, backlog=4096)
+        with self._binding(self.settings.prometheus_port) as address:
+            await web.TCPSite(runner, *address).start()
+        self.admin_port = runner.addresses[0][1]
+
+    async def _open_client_port(self, parts: AsyncExitStack) -> None:
+        loop = asyncio.get_running_loop()
+        with self._binding(self.settings.port) as address:
+            self._server = await loop.create_server(self.front.new_client, *address, backlog=4096)
+        parts.push_async_callback(self.front.close)
+        parts.callback(self._server.close)
+        self.port = self._server.sockets[0].getsockname()[1]
+        self._tasks.start(self._drop_silent_clients())
+
+    async def _drop_silent_clients(self) -> None:
+        while True:
+            await asyncio.sleep(5)
+            self.front.drop_silent(monotonic())
+
+    @contextmanager
+    def _binding(self, port: int) -> Iterator[tuple[str, int]]:
         try:
-            await site.start()
+            yield self.settings.host, port
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise StokerError(f"cannot listen on {self.settings.host}:{port}: {reason}") from None
-        self._sites.append(site)
-        return int(runner.addresses[0][1])

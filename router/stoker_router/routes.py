@@ -1,105 +1,99 @@
-"""The client port. It is an allow-list: no other route of the engine can be reached."""
+"""The client port's routes. They are an allow-list: no other route of the engine is reachable."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
-
-from aiohttp import web
+from urllib.parse import parse_qs, unquote
 
 from stoker.wire.apis import APIS, Api
 from stoker_router.auth import ClientKeys
 from stoker_router.call import Call
 from stoker_router.deliver import deliver
 from stoker_router.dispatch import Dispatcher
-from stoker_router.errors import RouterError, json_response
+from stoker_router.errors import Response, RouterError, json_response
 from stoker_router.fleet import Fleet
+from stoker_router.front import Front, Handler, Request
 from stoker_router.intake import Intake
 from stoker_router.metrics import Metrics
 from stoker_router.settings import Settings
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class ClientRoutes:
     def __init__(
         self, settings: Settings, fleet: Fleet, intake: Intake, dispatcher: Dispatcher, metrics: Metrics
     ) -> None:
-        self.draining = False
-        self.open_requests = 0
-        self._settings = settings
+        self.front = Front(self, settings.max_payload_size)
         self._fleet = fleet
         self._intake = intake
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._keys = ClientKeys(filter(None, settings.client_key or [settings.api_key]))
-
-    def application(self) -> web.Application:
-        app = web.Application(client_max_size=self._settings.max_payload_size)
-        routes: list[tuple[str, str, Handler]] = [
-            *(("POST", api.path, partial(self._infer, api)) for api in APIS),
-            ("GET", "/v1/responses/{id}", partial(self._stored_response, "")),
-            ("POST", "/v1/responses/{id}/cancel", partial(self._stored_response, "/cancel")),
-            ("GET", "/v1/models", self._models),
-            ("GET", "/v1/models/{model:.+}", self._model),
-            ("GET", "/model_info", self._model_info),
-            ("GET", "/get_model_info", self._model_info),
+        self._open: dict[bytes, tuple[bytes, Handler]] = {b"/health": (b"GET", self._health)}
+        self._fixed: dict[bytes, tuple[bytes, Handler]] = {
+            **{api.path.encode(): (b"POST", partial(self._infer, api)) for api in APIS},
+            b"/v1/models": (b"GET", self._models),
+            b"/model_info": (b"GET", self._model_info),
+            b"/get_model_info": (b"GET", self._model_info),
+        }
+        # A pattern's groups, percent-decoded, are the first arguments of its handler.
+        self._patterns: list[tuple[bytes, bytes, Callable[..., Awaitable[Response | None]]]] = [
+            (rb"/v1/responses/([^/]+)()", b"GET", self._stored_response),
+            (rb"/v1/responses/([^/]+)(/cancel)", b"POST", self._stored_response),
+            (rb"/v1/models/(.+)", b"GET", self._model),
         ]
-        for method, path, handler in routes:
-            app.router.add_route(method, path, self._guarded(handler))
-        app.router.add_get("/health", self._health)
-        app.router.add_route("*", "/{anything:.*}", self._guarded(self._refuse))
-        return app
 
-    def _guarded(self, handler: Handler) -> Handler:
-        async def guarded(request: web.Request) -> web.StreamResponse:
-            self.open_requests += 1
-            try:
-                self._keys.check(request.headers)
-                response = await handler(request)
-            except RouterError as error:
-                if "x-stoker-replica" not in error.headers:
-                    self._metrics.rejected.labels(error.code).inc()
-                response = error.response(request.path)
-            finally:
-                self.open_requests -= 1
-            if self.draining:
-                response.force_close()  # the next request should find another router
-            return response
+    def admit(self, request: Request) -> Handler:
+        if not (route := self._open.get(request.path)):
+            self._keys.check(request.headers)
+            route = self._fixed.get(request.path) or self._by_pattern(request.path)
+        method, handler = route
+        if request.method != method and (request.method, method) != (b"HEAD", b"GET"):
+            allowed = b"allow: %b\r\n" % method
+            raise RouterError(405, "method_not_allowed", f"use {method.decode()}", allowed)
+        return handler
 
-        return guarded
+    def refusal(self, path: bytes, error: RouterError) -> Response:
+        if b"x-stoker-replica" not in error.headers:
+            self._metrics.rejected.labels(error.code).inc()
+        return error.response(path)
 
-    async def _infer(self, api: Api, request: web.Request) -> web.StreamResponse:
-        return await self._relay(request, await self._intake.inference(api, request))
+    def _by_pattern(self, path: bytes) -> tuple[bytes, Handler]:
+        for pattern, method, handler in self._patterns:
+            if match := re.fullmatch(pattern, path):
+                return method, partial(handler, *map(unquote, match.groups()))
+        raise RouterError(404, "unknown_route", "Stoker does not serve this route")
 
-    async def _stored_response(self, action: str, request: web.Request) -> web.StreamResponse:
-        return await self._relay(request, self._intake.stored_response(request, action))
+    async def _infer(self, api: Api, request: Request) -> Response | None:
+        body = await self._intake.parse(request)
+        return await self._relay(request, await self._intake.call(api, request, body))
 
-    async def _relay(self, request: web.Request, call: Call) -> web.StreamResponse:
+    async def _stored_response(self, name: str, action: str, request: Request) -> Response | None:
+        return await self._relay(request, self._intake.stored_response(request, name, action))
+
+    async def _relay(self, request: Request, call: Call) -> Response | None:
         attempt = await self._dispatcher.open(call)
+        # No other replica will be tried, and a stream may last for minutes.
+        call.body, request.body = None, b""
         try:
-            return await deliver(request, attempt, self._settings.idle_timeout_secs)
+            return await deliver(request.client, attempt)
         finally:
             self._dispatcher.close(attempt)
 
-    async def _models(self, request: web.Request) -> web.Response:
+    async def _models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": list(self._fleet.model_cards().values())})
 
-    async def _model(self, request: web.Request) -> web.Response:
-        name = request.match_info["model"]
+    async def _model(self, name: str, request: Request) -> Response:
         pool, _ = self._fleet.resolve(name)
         return json_response(pool.identity.cards.get(name) or pool.identity.cards.get(pool.model))
 
-    async def _model_info(self, request: web.Request) -> web.Response:
-        pool, _ = self._fleet.resolve(request.query.get("model"))
+    async def _model_info(self, request: Request) -> Response:
+        (model, *_) = parse_qs(request.query[1:].decode(errors="replace")).get("model", [None])
+        pool, _ = self._fleet.resolve(model)
         return json_response(pool.identity.model_info)
 
-    async def _health(self, request: web.Request) -> web.Response:
-        if self.draining:
-            return web.Response(status=503, text="shutting down\n")
+    async def _health(self, request: Request) -> Response:
+        if self.front.draining:
+            return json_response({"status": "shutting down"}, 503)
         if not self._fleet.can_serve:
-            return web.Response(status=503, text="no replica is ready\n")
-        return web.Response(text="ok\n")
-
-    async def _refuse(self, request: web.Request) -> web.Response:
-        if any(request.path == api.path for api in APIS):
-            raise RouterError(405, "method_not_allowed", "use POST", {"allow": "POST"})
-        raise RouterError(404, "unknown_route", "Stoker does not serve this route")
+            return json_response({"status": "no replica is ready"}, 503)
+        return json_response({"status": "ok"})

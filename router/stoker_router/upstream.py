@@ -1,8 +1,9 @@
-"""A thin HTTP/1.1 client for the engines, at a third of the cost of a general one."""
+"""A thin HTTP/1.1 client for the engines, on httptools."""
 
 import asyncio
 import ssl
 from collections import deque
+from time import monotonic
 from typing import Protocol, cast
 from urllib.parse import urlsplit
 
@@ -50,11 +51,11 @@ class Connection(asyncio.Protocol):
         self._status = self._head_bytes = 0
         self._head_sent = self._complete = self._reusable = False
 
-    def send(self, request: tuple[bytes, bytes], receiver: Receiver) -> None:
+    def send(self, request: bytes, receiver: Receiver) -> None:
         self._receiver = receiver
         self._status = self._head_bytes = 0
         self._head_sent = self._complete = False
-        self.transport.writelines(request)
+        self.transport.write(request)
 
     def abandon(self, receiver: Receiver) -> None:
         """Hang up if this receiver's answer is still coming. It hears nothing more."""
@@ -126,7 +127,7 @@ class Connection(asyncio.Protocol):
         # An answer can come before the whole request has gone out; the rest must not be reused.
         if error is None and self._reusable and not self.transport.get_write_buffer_size():
             self.transport.resume_reading()
-            self.idle_since = asyncio.get_running_loop().time()
+            self.idle_since = monotonic()
             self._idle.append(self)
         else:
             self.transport.abort()
@@ -159,7 +160,7 @@ class Upstream:
         head = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
             method, self._prefix, target, self._authority, len(body), headers,
         )  # fmt: skip
-        connection.send((head, body), receiver)
+        connection.send(head + body, receiver)
         return connection
 
     async def fetch(
@@ -171,13 +172,13 @@ class Upstream:
             return await self._fetch(method, target, headers, body, fresh=True)
 
     def close_idle(self, older_than: float = IDLE_SECONDS) -> None:
-        limit = asyncio.get_running_loop().time() - older_than
+        limit = monotonic() - older_than
         while self._idle and self._idle[0].idle_since <= limit:
             self._idle.popleft().transport.close()
 
     def _take_idle(self) -> Connection | None:
-        self.close_idle()
-        while self._idle:
+        oldest = monotonic() - IDLE_SECONDS
+        while self._idle and self._idle[-1].idle_since > oldest:
             if not (connection := self._idle.pop()).transport.is_closing():
                 return connection
         return None

@@ -1,11 +1,13 @@
 """The choice among replicas: pure functions of a snapshot, with the reason."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from stoker.placement.speeds import Rates
 
+T = TypeVar("T")
 P = dict(t=0.1, tu=10.0, waste=16.0, dec=0.2, stall=0.1, ev=4, q=2, dn=1.05, fl=1, up=1.002, pw=1,mx=4000, top=4)
 
 
@@ -28,45 +30,55 @@ class Reason(StrEnum):
 
 class Candidate(NamedTuple):
     name: str
-    #: Tokens of this request that count as cached there.
-    cached: int
     is_home: bool
-    active: float
+    active: int
     #: Uncached prompt tokens waiting there.
-    queued: float
+    queued: int
+    #: How many times longer than a typical replica it takes.
     slowness: float = 1.0
-    age: float = 0
+    #: How recently used the tokens are that this request would evict there: 1 is typical, 2 is
+    #: half as old, and 0 means that there is room.
+    pressure: float = 0.0
 
 
-class Demand(NamedTuple):
-    prompt: int
-    answer: float
+class Conditions(NamedTuple):
+    rates: Rates = Rates()
+    #: The share of the replicas' load that comes from routers that we do not hear of.
+    unseen: float = 0.0
+    #: The share of prompt tokens that are found cached, which is what a cached token is worth.
+    reuse: float = 0.0
 
 
 def choose(
-    candidates: Sequence[Candidate], demand: Demand, rates: Rates, unseen: float = 0.0, reuse: float = 0.0
-) -> tuple[Candidate, Reason]:
-    most_cached = max(candidate.cached for candidate in candidates)
+    tiers: Sequence[tuple[int, T]],
+    members: Callable[[int, T], Iterable[Candidate]],
+    prompt: int,
+    answer: float,
+    conditions: Conditions,
+) -> tuple[str, Reason]:
+    """The replica where this request adds the least delay, to itself and to others.
+
+    `tiers` groups the replicas by cached tokens, most first, and `members` lists a group in hash
+    order, which breaks ties. Costs are in tokens of prefill on a typical replica.
+    """
+    rates, unseen, reuse = conditions
     away = 1 + P["t"] + P["tu"] * unseen
-    decode = P["dec"] * demand.answer * rates.step * rates.prefill
-
-    ref = sorted(c.age for c in candidates)[len(candidates) // 2]
-    ref = min(ref, P['mx'])
-
-    def cost(candidate: Candidate) -> float:
-        _, cached, is_home, active, queued, slowness, age = candidate
-        miss = demand.prompt - cached
-        prefill = miss * (1 + P["stall"] * active) * (1 if is_home else away)
-        return (queued + prefill + decode * active) * slowness + P["waste"] * (most_cached - cached) + P['ev'] * reuse ** P['pw'] * miss * press(ref / age)
-
-    best = min(candidates, key=cost)
-    if best.cached < most_cached:
-        return best, Reason.SPILLED
-    if any(candidate.cached < most_cached for candidate in candidates):
-        return best, Reason.CACHED
-    return best, Reason.HOME if best.is_home else Reason.BALANCED
-
-
-def press(x):
-    x = min(x, P['top'])
-    return round(x * P['q']) / P['q'] if P['q'] else x
+    decode = P["dec"] * answer * rates.step * rates.prefill
+    most_cached = tiers[0][0]
+    lowest, name, reason = math.inf, "", Reason.CACHED
+    for cached, group in tiers:
+        miss = prompt - cached
+        waste = P["waste"] * (most_cached - cached)
+        if waste >= lowest:
+            break
+        for candidate, is_home, active, queued, slowness, pressure in members(cached, group):
+            prefill = miss * (1 + P["stall"] * active) * (1 if is_home else away)
+            eviction = P["ev"] * reuse * miss * pressure
+            cost = (queued + prefill + decode * active) * slowness + eviction + waste
+            if cost < lowest:
+                lowest, name = cost, candidate
+                if waste:
+                    reason = Reason.SPILLED
+                elif len(tiers) == 1:
+                    reason = Reason.HOME if is_home else Reason.BALANCED
+    return name, reason

@@ -1,6 +1,6 @@
 """Consistent hashing at an adaptive depth: popular prefixes spread and rare ones stick."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -34,22 +34,16 @@ class Homes(NamedTuple):
     spread: int
 
 
-def find_homes(path: Sequence[int], shares: Sequence[float], slots: Sequence[int]) -> Homes:
-    """`shares` holds the traffic share of the path's first hashes; the rest have none.
-
-    Wherever the share drops, the prefix takes the top homes among its parent's homes.
-    """
+def find_homes(
+    path: Sequence[int], shares: Iterable[tuple[int, float]], slots: Collection[int]
+) -> Homes:
+    """Wherever the share drops, the prefix takes the top homes among its parent's homes."""
     order = list(slots)
     count = len(order)
-    previous = None
-    for depth, digest in enumerate(path):
-        share = shares[depth] if depth < len(shares) else 0.0
-        if share == previous:
-            continue
-        previous = share
-        wanted = home_count(share, len(slots))
+    for depth, share in shares:
+        wanted = home_count(share, len(order)) if share else 1
         if wanted < count or wanted == 1:
-            order[:count] = _ranked(digest, order[:count])
+            order[:count] = _ranked(path[depth], order[:count])
             if wanted == 1:
                 return Homes(order, 1, depth, count)
             count = wanted

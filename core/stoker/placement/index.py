@@ -1,19 +1,22 @@
 """What each replica is believed to hold in its cache."""
 
 import math
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
+from statistics import median
 
-from stoker.prompts.blocks import Key, block_tokens, tokens_in
+from stoker.prompts.blocks import LARGEST_BLOCK, Key, block_sizes, tokens_in
 
 DEFAULT_MAX_BLOCKS = 400_000
 # An entry is one int: when it was last used, in ticks of one placement, plus its tokens.
-_TICK = 2048
+_TICK = 2 * LARGEST_BLOCK
 # A host-memory tier makes a cache larger than the engine says.
 _LARGEST_SCALE = 8.0
 _SCALE_STEP = 1.05
+_MOMENT = 32  # a part of the time since a cache's oldest entry was used
 
 
 @dataclass(slots=True)
@@ -36,6 +39,7 @@ class CacheIndex:
         self._holders: dict[int, int] = {}
         self._caches: dict[int, _Cache] = {}
         self._now = 0
+        self._horizon = 0.0
 
     def __len__(self) -> int:
         return sum(len(cache.entries) for cache in self._caches.values())
@@ -59,13 +63,15 @@ class CacheIndex:
         """Pairs of cached tokens and the replicas that hold just that many, longest first."""
         holders = self._holders.get
         tiers = []
-        for depth, block in enumerate(key.blocks):
-            if (still := holders(block, 0) & among) != among:
+        depth = 0
+        for replicas, run in groupby(map(holders, key.blocks)):
+            if (still := (replicas or 0) & among) != among:
                 tiers.append((depth, among ^ still))
                 if not (among := still):
                     break
+            depth += len(list(run))
         else:
-            tiers.append((len(key.blocks), among))
+            tiers.append((depth, among))
         matches = []
         opening = key.opening
         for depth, replicas in reversed(tiers):
@@ -76,32 +82,47 @@ class CacheIndex:
                 matches.append((tokens_in(depth), replicas))
         return matches
 
-    def victim_age(self, bit: int, tokens: int) -> float:
-        """How many placements ago the replica last used what these new tokens would evict."""
+    def pressure(self, bit: int, tokens: int) -> float:
+        """How recently used, beside other caches' oldest, is what these tokens would evict."""
         cache = self._caches[bit]
         excess = tokens + cache.tokens - cache.capacity
         if excess <= 0 or not cache.tokens:
-            return math.inf
+            return 0.0
         reach = min(len(cache.entries) * excess // cache.tokens, len(cache.entries) - 1)
-        return self._now // _TICK - next(islice(cache.entries.values(), reach, None)) // _TICK + 1
+        victim = cache.entries[next(islice(cache.entries, reach, None))]
+        # Halves, so that noise does not break ties.
+        return min(round(2 * self._horizon / (self._now - victim + _TICK)), 8) / 2
+
+    def measure_horizon(self) -> None:
+        ages = [self._now - cache.oldest() for cache in self._caches.values() if cache.entries]
+        self._horizon = median(ages) if ages else 0
 
     def last_use(self, bit: int, block: int) -> int:
         return self._caches[bit].entries.get(block, self._now)
 
     def record(self, bit: int, key: Key) -> None:
         """The replica now holds this prompt."""
-        self._now += _TICK
-        sizes = _sizes(0, len(key.blocks))
-        if key.opening:
-            sizes.insert(key.opening.depth, 0)
-        self._use(bit, key.path, sizes)
+        self._now = now = self._now + _TICK
+        cache, blocks = self._caches[bit], key.blocks
+        entries = cache.entries
+        fresh = 0
+        if blocks and blocks[0] in entries:
+            # What was used a moment ago is far from eviction, and need not move up again.
+            lately = now - (now - cache.oldest()) // _MOMENT
+            fresh = bisect_left(blocks, True, key=lambda block: entries.get(block, -math.inf) < lately)
+        blocks, sizes = blocks[fresh:], block_sizes(fresh, len(blocks))
+        if opening := key.opening:
+            at = max(opening.depth - fresh, 0)
+            blocks.insert(at, opening.digest)
+            sizes = (*sizes[:at], 0, *sizes[at:])
+        self._use(bit, blocks, sizes)
 
     def store(self, bit: int, blocks: Sequence[int], depth: int) -> None:
         """The replica says that it holds these blocks, which follow `depth` others."""
         entries = self._caches[bit].entries
         # Known blocks keep their place, which is behind their parents'.
         known = sum(block in entries for block in blocks)
-        self._use(bit, blocks[known:], _sizes(depth + known, depth + len(blocks)))
+        self._use(bit, blocks[known:], block_sizes(depth + known, depth + len(blocks)))
 
     def forget(self, bit: int, blocks: Iterable[int]) -> None:
         cache = self._caches[bit]
@@ -166,7 +187,3 @@ class CacheIndex:
         cache.tokens -= entry % _TICK
         if others := self._holders.pop(block) ^ bit:
             self._holders[block] = others
-
-
-def _sizes(first_depth: int, end_depth: int) -> list[int]:
-    return list(map(block_tokens, range(first_depth, end_depth)))

@@ -12,7 +12,7 @@ from typing import cast
 
 from stoker.placement.index import DEFAULT_MAX_BLOCKS, CacheIndex
 from stoker.placement.placer import Replica
-from stoker.prompts.blocks import TOKEN_BYTES, Chain, pack, tokens_in
+from stoker.prompts.blocks import TOKEN_BYTES, Chain, extend, pack, start_chain, tokens_before, tokens_in
 from stoker.wire.kv_events import BlockRemoved, BlockStored, KvEvent
 
 
@@ -29,7 +29,7 @@ class _Run:
         if page == self.pages[-1]:
             return self.end
         page_bytes = len(self.tokens) // len(self.pages)
-        return self.start.extend(self.tokens[: (self.pages.index(page) + 1) * page_bytes])[0]
+        return extend(self.start, self.tokens[: (self.pages.index(page) + 1) * page_bytes])[0]
 
 
 class CacheMirror:
@@ -78,7 +78,7 @@ class CacheMirror:
         if not ids or len(ids) != len(pages) * event.block_size:
             return
         if event.parent_block_hash is None:
-            start = Chain.start(self._model, event.lora_name or "", event.cache_salt or "")
+            start = start_chain(self._model, event.lora_name or "", event.cache_salt or "")
         elif parent := self._run_of.get(event.parent_block_hash):
             self._runs.move_to_end(parent)
             start = parent.after(event.parent_block_hash)
@@ -87,10 +87,11 @@ class CacheMirror:
         if isinstance(ids[0], tuple):
             ids = [token for token, _ in cast(list[tuple[int, int]], ids)]
         tokens = pack(cast(list[int], ids))
-        end, blocks = start.extend(tokens)
-        self._index.store(self._bit, blocks, start.depth)
-        for depth, block in enumerate(blocks, start.depth + 1):
-            page = pages[(tokens_in(depth) - start.tokens - 1) // event.block_size]
+        end, blocks = extend(start, tokens)
+        _, first_depth, _ = start
+        self._index.store(self._bit, blocks, first_depth)
+        for depth, block in enumerate(blocks, first_depth + 1):
+            page = pages[(tokens_in(depth) - tokens_before(start) - 1) // event.block_size]
             known, tiers = self._completes.get(page, ((), frozenset()))
             known = known if block in known else (*known, block)
             self._completes[page] = known, self._interned(tiers | {event.medium})

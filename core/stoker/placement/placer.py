@@ -3,14 +3,14 @@
 import heapq
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count
 from operator import attrgetter
 
-from stoker.placement.choice import Candidate, Demand, Policy, Reason, choose
+from stoker.placement.choice import Candidate, Conditions, Policy, Reason, choose
 from stoker.placement.homes import find_homes, slot_of
 from stoker.placement.index import DEFAULT_MAX_BLOCKS, CacheIndex
 from stoker.placement.shares import Shares
-from stoker.placement.speeds import Meter, Rates, fleet_speeds
+from stoker.placement.speeds import Meter, fleet_speeds
 from stoker.prompts.blocks import Key, depth_of, tokens_in
 from stoker.wire.reports import RankLoad
 from stoker.wire.usage import Usage
@@ -63,9 +63,7 @@ class Placer:
         self.replicas: dict[str, Replica] = {}
         self.index = CacheIndex(max_blocks)
         self.shares = Shares()
-        self.rates = Rates()
-        #: The share of the replicas' load that comes from routers that we do not hear of.
-        self.unseen = 0.0
+        self.conditions = Conditions()
         self._usable: dict[int, Replica] = {}
         self._usable_bits = 0
         self._answer = 128.0
@@ -113,20 +111,21 @@ class Placer:
         predicted = last_use = 0
         if key and self.policy is Policy.PREFIX:
             answer = self._answer if answer_limit is None else min(self._answer, answer_limit)
-            replica, reason, predicted = self._by_prefix(key, answer, usable, bits)
+            path = key.path()
+            replica, reason, predicted = self._by_prefix(key, path, answer, usable, bits)
             if depth := depth_of(predicted):
                 last_use = self.index.last_use(replica.bit, key.blocks[depth - 1])
             self._reuse += (predicted / max(key.tokens, 1) - self._reuse) / 256
             self.index.record(replica.bit, key)
             if not avoid:
-                self.shares.observe(key.path)
+                self.shares.observe(path)
         else:
             replica, reason = self._without_key(list(usable.values()), turn)
         placement = Placement(replica, reason, predicted, key.tokens - predicted if key else 0, last_use)
         replica.add_load(1, placement.queued)
         if not streams and placement.queued:
             # No first token will be seen, so the clock says when its prefill is over.
-            due = now + replica.queued * replica.slowness / self.rates.prefill
+            due = now + replica.queued * replica.slowness / self.conditions.rates.prefill
             heapq.heappush(self._prefills, (due, turn, placement))
         return placement
 
@@ -157,7 +156,7 @@ class Placer:
 
     def hear_of(self, name: str, key: Key) -> None:
         """Another router placed this prompt."""
-        self.shares.observe(key.path)
+        self.shares.observe(key.path())
         if replica := self.replicas.get(name):
             self.index.record(replica.bit, key)
 
@@ -178,14 +177,17 @@ class Placer:
     def learn(self) -> None:
         """Call after each round of reports."""
         replicas = list(self.replicas.values())
-        self.rates, slowness = fleet_speeds([replica.meter for replica in replicas])
+        unseen = self.conditions.unseen
+        rates, slowness = fleet_speeds([replica.meter for replica in replicas])
         for replica, slow in zip(replicas, slowness, strict=True):
             replica.slowness = slow
         if self._reported + self._known >= 16:
             # Reports lag, so a small excess means nothing.
-            self.unseen = max(0.0, 1 - 1.25 * self._known / max(self._reported, 1))
+            unseen = max(0.0, 1 - 1.25 * self._known / max(self._reported, 1))
             self._reported *= 0.7
             self._known *= 0.7
+        self.conditions = Conditions(rates, unseen, self._reuse)
+        self.index.measure_horizon()
 
     def _list_usable(self) -> None:
         listed = (self.replicas[name] for name in sorted(self.replicas))
@@ -201,36 +203,44 @@ class Placer:
         return idlest, Reason.LEAST_LOAD if self.policy is Policy.LEAST_LOAD else Reason.UNKEYED
 
     def _by_prefix(
-        self, key: Key, answer: float, usable: Mapping[int, Replica], bits: int
+        self, key: Key, path: list[int], answer: float, usable: Mapping[int, Replica], bits: int
     ) -> tuple[Replica, Reason, int]:
-        path = key.path
-        homes = find_homes(path, self.shares.along(path), list(usable))
-        matches = self.index.match(key, bits)
-        shared_tokens = _tokens_on_path(key, homes.shared)
-        shared_homes = set(homes.order[: homes.spread])
-        own_homes = set(homes.order[: homes.count])
+        order, home_count, shared, spread = find_homes(path, self.shares.along(path), usable)
+        tiers = matches = self.index.match(key, bits)
+        if shared and spread > 1:
+            holders = bits if spread == len(order) else sum(usable[s].bit for s in order[:spread])
+            tiers = _credited(matches, _tokens_on_path(key, shared), holders)
+        homes = order[:home_count]
+        unseen, pressure = self.conditions.unseen, self.index.pressure
 
-        def held_by(replica: Replica) -> int:
-            for tokens, holders in matches:
-                if holders & replica.bit:
-                    return tokens
-            return 0
+        def members(cached: int, group: int) -> list[Candidate]:
+            return [
+                Candidate(
+                    replica.name,
+                    replica.slot in homes,
+                    replica.active + (replica.unseen_active if unseen else 0),
+                    replica.queued,
+                    replica.slowness,
+                    pressure(replica.bit, key.tokens - cached),
+                )
+                for replica in _shortlist(order, usable, group)
+            ]
 
-        candidates = [
-            Candidate(
-                replica.name,
-                max(held_by(replica), shared_tokens if replica.slot in shared_homes else 0),
-                replica.slot in own_homes,
-                replica.active + (replica.unseen_active if self.unseen else 0),
-                replica.queued,
-                replica.slowness,
-                self.index.victim_age(replica.bit, key.tokens - held_by(replica)),
-            )
-            for replica in _shortlist(homes.order, usable, matches[0][1])
-        ]
-        best, reason = choose(candidates, Demand(key.tokens, answer), self.rates, self.unseen, self._reuse)
-        replica = self.replicas[best.name]
-        return replica, reason, held_by(replica)
+        name, reason = choose(tiers, members, key.tokens, answer, self.conditions)
+        replica = self.replicas[name]
+        return replica, reason, next(held for held, group in matches if group & replica.bit)
+
+
+def _credited(matches: list[tuple[int, int]], tokens: int, homes: int) -> list[tuple[int, int]]:
+    """A prefix counts as cached on all its homes. Otherwise an idle fleet would pile every chat
+    onto the first replica that saw the system prompt.
+    """
+    tiers: dict[int, int] = {}
+    for held, group in matches:
+        for cached, part in ((max(held, tokens), group & homes), (held, group & ~homes)):
+            if part:
+                tiers[cached] = tiers.get(cached, 0) | part
+    return sorted(tiers.items(), reverse=True)
 
 
 def _tokens_on_path(key: Key, hashes: int) -> int:
@@ -240,11 +250,9 @@ def _tokens_on_path(key: Key, hashes: int) -> int:
     return max(opening.tokens, tokens_in(hashes - 1))
 
 
-def _shortlist(order: list[int], usable: Mapping[int, Replica], best_holders: int) -> list[Replica]:
-    """In a large fleet, only the first in hash order, the best holders and the idlest can win."""
-    if len(order) <= 3 * _SHORTLIST:
-        return [usable[slot] for slot in order]
-    by_load = sorted(map(usable.__getitem__, order), key=_BY_LOAD)
-    holders = (replica for replica in by_load if replica.bit & best_holders)
-    first = map(usable.__getitem__, order[:_SHORTLIST])
-    return [*dict.fromkeys((*first, *islice(holders, _SHORTLIST), *by_load[:_SHORTLIST]))]
+def _shortlist(order: list[int], usable: Mapping[int, Replica], group: int) -> list[Replica]:
+    """Of a large group, only the first in hash order and the idlest are worth a closer look."""
+    members = [replica for slot in order if (replica := usable[slot]).bit & group]
+    if len(members) <= 2 * _SHORTLIST:
+        return members
+    return members[:_SHORTLIST] + sorted(members[_SHORTLIST:], key=_BY_LOAD)[:_SHORTLIST]

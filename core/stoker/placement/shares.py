@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 FEWEST_WORTH_A_SHARE = 8
 _STEADY = 0.6
@@ -31,33 +32,34 @@ class Shares:
         # counted, one busy agent would look like a popular prefix and be spread over the fleet.
         body = path[:-1]
         continued = self._tips.intersection(body) or self._older_tips.intersection(body)
-        self._tips -= continued
-        self._older_tips -= continued
         if len(self._tips) >= 16 * self.window:
             self._older_tips, self._tips = self._tips, set()
         self._tips.add(path[-1])
-        if not continued:
+        if continued:
+            self._tips -= continued
+            self._older_tips -= continued
+        else:
             self._counts.update(path)
             self._conversations += 1
             if self._conversations >= self.window:
                 self._close_window()
 
-    def along(self, path: Sequence[int]) -> list[float]:
-        """The shares of the path's hashes, up to the first that has none."""
-        counts, held, window = self._counts.get, self._held.get, self.window
-        shares = []
-        for digest in path:
-            count, share = counts(digest, 0), held(digest, 0.0)
-            if count >= FEWEST_WORTH_A_SHARE and count > share * window:
-                share = count / window
-            elif not share:
+    def along(self, path: Sequence[int]) -> list[tuple[int, float]]:
+        """Each depth of the path at which the share changes, with the new share."""
+        changes = []
+        depth = 0
+        pairs = zip(map(self._counts.get, path), map(self._held.get, path), strict=True)
+        for (count, held), run in groupby(pairs):
+            share = count / self.window if count and count >= FEWEST_WORTH_A_SHARE else 0.0
+            changes.append((depth, share := max(share, held or 0.0)))
+            if not share:
                 break
-            shares.append(share)
-        return shares
+            depth += len(list(run))
+        return changes
 
     def dump(self) -> dict[int, float]:
         counted = (d for d, count in self._counts.items() if count >= FEWEST_WORTH_A_SHARE)
-        return {digest: self.along([digest])[0] for digest in (*counted, *self._held)}
+        return {digest: self.along([digest])[0][1] for digest in (*counted, *self._held)}
 
     def restore(self, shares: Mapping[int, float]) -> None:
         self._held |= shares

@@ -1,43 +1,42 @@
 """Chained block hashes: equal hashes mean equal prompts up to the end of that block."""
 
 from array import array
-from collections.abc import Iterable
+from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 TOKEN_BYTES = 4
-# Blocks are 64 tokens up to 4,096, then 256 up to 16,384, then 1,024. A match is still known
-# to within 7%, and a 100k-token prompt takes an eighth of the time and index memory.
-_SMALL, _MEDIUM, _LARGE = 64, 256, 1024
-_MEDIUM_FROM, _LARGE_FROM = 64, 112
+# Blocks grow with depth. A match is known to within 64 tokens or an eighth, and a long prompt
+# takes a fraction of the time and index memory that blocks of 64 throughout would.
+_FIRST_SIZES = (64,) * 16 + (128,) * 8 + (256,) * 8 + (512,) * 8
+LARGEST_BLOCK = 1024
+_FIRST_ENDS = tuple(accumulate(_FIRST_SIZES, initial=0))
+_GROWN = len(_FIRST_SIZES)
 
 
-def block_tokens(depth: int) -> int:
-    """The size of the block that follows `depth` whole blocks."""
-    return _SMALL if depth < _MEDIUM_FROM else _MEDIUM if depth < _LARGE_FROM else _LARGE
+def block_sizes(start: int, stop: int) -> tuple[int, ...]:
+    """The tokens in each block of this range of depths."""
+    return _FIRST_SIZES[start:stop] + (LARGEST_BLOCK,) * (stop - max(start, _GROWN))
 
 
 def tokens_in(depth: int) -> int:
     """The tokens in the first `depth` blocks."""
-    if depth <= _MEDIUM_FROM:
-        return depth * _SMALL
-    if depth <= _LARGE_FROM:
-        return 4096 + (depth - _MEDIUM_FROM) * _MEDIUM
-    return 16384 + (depth - _LARGE_FROM) * _LARGE
+    if depth <= _GROWN:
+        return _FIRST_ENDS[depth]
+    return _FIRST_ENDS[-1] + (depth - _GROWN) * LARGEST_BLOCK
 
 
 def depth_of(tokens: int) -> int:
     """The whole blocks in that many tokens."""
-    if tokens <= 4096:
-        return tokens // _SMALL
-    if tokens <= 16384:
-        return _MEDIUM_FROM + (tokens - 4096) // _MEDIUM
-    return _LARGE_FROM + (tokens - 16384) // _LARGE
+    if tokens <= _FIRST_ENDS[-1]:
+        return bisect_right(_FIRST_ENDS, tokens) - 1
+    return _GROWN + (tokens - _FIRST_ENDS[-1]) // LARGEST_BLOCK
 
 
-def pack(ids: Iterable[int]) -> bytes:
+def pack(ids: list[int]) -> bytes:
     return array("I", ids).tobytes()
 
 
@@ -45,39 +44,36 @@ def unpack(packed: bytes) -> list[int]:
     return array("I", packed).tolist()
 
 
-class Chain(NamedTuple):
-    """A position in a prompt: the last whole block's hash, and the packed tokens after it."""
+#: A position in a prompt: the last whole block's hash, the number of whole blocks, and the
+#: packed tokens after them. A plain tuple, because several are made for each request.
+Chain = tuple[int, int, bytes]
 
-    head: int
-    depth: int = 0
-    rest: bytes = b""
 
-    @classmethod
-    def start(cls, model: str, adapter: str = "", salt: str = "", extra_key: str = "") -> "Chain":
-        """Seed a chain with everything that partitions the engine's cache."""
-        return cls(xxh3_64_intdigest(ascii((model, adapter, salt, extra_key)).encode()))
+def start_chain(model: str, adapter: str = "", salt: str = "", extra_key: str = "") -> Chain:
+    """Seed a chain with everything that partitions the engine's cache."""
+    lengths = len(model), len(adapter), len(salt)
+    names = f"{model}{adapter}{salt}{extra_key}".encode(errors="surrogatepass")
+    return xxh3_64_intdigest(b"%d %d %d %b" % (*lengths, names)), 0, b""
 
-    @property
-    def tokens(self) -> int:
-        return tokens_in(self.depth) + len(self.rest) // TOKEN_BYTES
 
-    @property
-    def digest(self) -> int:
-        """Identifies this exact position, partial block included."""
-        return xxh3_64_intdigest(self.rest, self.head)
+def extend(chain: Chain, packed: bytes) -> tuple[Chain, list[int]]:
+    """The position after these tokens, and the blocks that they complete."""
+    head, depth, data = chain
+    data += packed
+    blocks = []
+    start, length = 0, len(data)
+    while True:
+        end = start + TOKEN_BYTES * (_FIRST_SIZES[depth] if depth < _GROWN else LARGEST_BLOCK)
+        if end > length:
+            return (head, depth, data[start:]), blocks
+        head = xxh3_64_intdigest(data[start:end], head)
+        blocks.append(head)
+        start = end
+        depth += 1
 
-    def extend(self, packed: bytes) -> tuple["Chain", list[int]]:
-        """The position after these tokens, and the blocks that they complete."""
-        head, depth, rest = self
-        data = rest + packed
-        blocks = []
-        start = 0
-        while (end := start + block_tokens(depth) * TOKEN_BYTES) <= len(data):
-            head = xxh3_64_intdigest(data[start:end], head)
-            blocks.append(head)
-            start = end
-            depth += 1
-        return Chain(head, depth, data[start:]), blocks
+
+def tokens_before(chain: Chain) -> int:
+    return tokens_in(chain[1]) + len(chain[2]) // TOKEN_BYTES
 
 
 class Opening(NamedTuple):
@@ -87,9 +83,10 @@ class Opening(NamedTuple):
     depth: int
     tokens: int
 
-    @classmethod
-    def at(cls, chain: Chain) -> "Opening":
-        return cls(chain.digest, chain.depth, chain.tokens)
+
+def opening_at(chain: Chain, text_after: str = "") -> Opening:
+    head, depth, rest = chain
+    return Opening(xxh3_64_intdigest(rest + text_after.encode(), head), depth, tokens_before(chain))
 
 
 @dataclass(slots=True)
@@ -100,10 +97,9 @@ class Key:
     blocks: list[int]
     opening: Opening | None = None
 
-    @property
     def path(self) -> list[int]:
         """Every hash that names a prefix of this prompt, shortest first."""
-        if self.opening is None:
-            return self.blocks
-        digest, depth, _ = self.opening
-        return [*self.blocks[:depth], digest, *self.blocks[depth:]]
+        path = self.blocks.copy()
+        if self.opening:
+            path.insert(self.opening.depth, self.opening.digest)
+        return path

@@ -11,13 +11,14 @@ from stoker.prompts.tools import template_tool, template_tools
 
 _MEDIA_PARTS = ("image_url", "video_url", "audio_url", "input_audio")
 _OPTIONAL_FIELDS = ("tool_call_id", "name", "phase", "reasoning_content")
+_ARGUMENT_FIELDS = frozenset({"reasoning", "reasoning_effort", "chat_template_kwargs"})
 _TAIL_CHARS = 48
 
 
 class Rendered(NamedTuple):
     text: str
-    #: The offset in `text` at which the first user message ends.
-    opening: int | None = None
+    #: The offsets at which the first user message, and the message before it, end: (before, it).
+    opening: tuple[int, int] | None = None
     #: An answer to be continued. The engine tokenizes it apart from the rest.
     continued: str = ""
 
@@ -41,7 +42,7 @@ def render_chat(
         if not tools:
             raise
         text = template.render(messages, [tool["function"] for tool in tools], arguments)
-    return Rendered(text, _end_of_opening(text, messages), continued)
+    return Rendered(text, _find_opening(text, messages), continued)
 
 
 def media_placeholder(media: Any) -> str:
@@ -49,7 +50,9 @@ def media_placeholder(media: Any) -> str:
     return f"<media {xxh3_64_hexdigest(orjson.dumps(media))}>"
 
 
-def _template_arguments(chat: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+def _template_arguments(chat: dict[str, Any], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
+    if _ARGUMENT_FIELDS.isdisjoint(chat):
+        return defaults
     reasoning = chat.get("reasoning") or {}
     effort = reasoning.get("effort") or chat.get("reasoning_effort")
     arguments = dict(defaults)
@@ -101,7 +104,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _end_of_opening(text: str, messages: list[dict[str, Any]]) -> int | None:
+def _find_opening(text: str, messages: list[dict[str, Any]]) -> tuple[int, int] | None:
     """Follow the messages through the text, each by its last few characters."""
     position = 0
     for message in messages:
@@ -111,8 +114,8 @@ def _end_of_opening(text: str, messages: list[dict[str, Any]]) -> int | None:
         content = content.strip()
         tail = content[-_TAIL_CHARS:]
         found = text.find(tail, position + len(content) - len(tail))
+        if message["role"] == "user":
+            return (position, found + len(tail)) if found >= 0 else None
         if found >= 0:
             position = found + len(tail)
-        if message["role"] == "user":
-            return position if found >= 0 else None
     return None

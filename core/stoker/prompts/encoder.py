@@ -1,17 +1,17 @@
 """Text to blocks, without tokenizing a repeated prefix twice."""
 
 import re
-from collections.abc import Iterator
 from itertools import pairwise
 
 from tokenizers import CompiledTokenizer
 from xxhash import xxh3_64_intdigest
 
-from stoker.prompts.blocks import Chain, Opening, pack
+from stoker.prompts.blocks import Chain, Opening, extend, opening_at, pack
 
-_PIECE_CHARS = 1024
-_PIECES_REMEMBERED = 32_768
-_SHORTEST_REMEMBERED = 256
+_PIECE_CHARS = 2048
+_PIECES_REMEMBERED = 16_384
+_SHORTEST_REMEMBERED = 128
+_NEARBY_CHARS = 32
 # Places where most tokenizers never join the two sides: before a word that follows a word, and
 # at the start of a line. Each match ends at the cut.
 _CUTS = (r"[^\W\d_](?= [^\W\d_])", r"\S\n(?=[^\W\d_])")
@@ -29,7 +29,7 @@ class Encoder:
 
     def __init__(self, tokenizer: CompiledTokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self._cut = re.compile("|".join(filter(self._changes_no_token, _CUTS)) or r"(?!)")
+        self._find_cut = re.compile("|".join(filter(self._changes_no_token, _CUTS)) or "(?!)").search
         self._recent: dict[int, tuple[Chain, list[int]]] = {}
         self._older: dict[int, tuple[Chain, list[int]]] = {}
         #: What the tokenizer puts before and after a raw prompt, such as a begin-of-text token.
@@ -43,40 +43,53 @@ class Encoder:
         """Packed token ids, with no special tokens added."""
         if self._tokenizer is None:
             return text.encode()
-        encoding = self._tokenizer.encode(
-            text, add_special_tokens=False, padding=None, truncation=None
-        )
-        return pack(encoding.ids)
+        return pack(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def walk(
-        self, chain: Chain, text: str, opening_at: int | None = None
+        self, chain: Chain, text: str, opening_span: tuple[int, int] | None = None
     ) -> tuple[Chain, list[int], Opening | None]:
+        """The position after this text, its blocks, and its opening.
+
+        `opening_span` gives where the system prompt ends and where the first user message does.
+        """
         blocks: list[int] = []
-        opening = None
-        for start, end in self._pieces(text):
-            if opening_at is not None and start < opening_at <= end:
-                opening = Opening.at(self._advance(chain, text[start:opening_at])[0])
-            chain, completed = self._advance(chain, text[start:end])
+        if opening_span is None:
+            return self._walk(chain, text, 0, len(text), blocks), blocks, None
+        system_end, opening_end = opening_span
+        # Prompts most often part where the system prompt ends, so a piece ends there too.
+        done = self._cut_before(text, 0, system_end) or 0
+        chain = self._walk(chain, text, 0, done, blocks)
+        if cut := self._cut_before(text, done, opening_end):
+            chain, done = self._walk(chain, text, done, cut, blocks), cut
+            opening = opening_at(chain, text[cut:opening_end])
+        else:
+            opening = opening_at(self._walk(chain, text, done, opening_end, []))
+        return self._walk(chain, text, done, len(text), blocks), blocks, opening
+
+    def _cut_before(self, text: str, start: int, end: int) -> int | None:
+        cut = self._find_cut(text, max(end - _NEARBY_CHARS, start), end)
+        return cut.end() if cut else None
+
+    def _walk(self, chain: Chain, text: str, start: int, stop: int, blocks: list[int]) -> Chain:
+        while start < stop:
+            # Pieces grow with the prompt, as blocks do.
+            cut = self._find_cut(text, start + _PIECE_CHARS + min(start >> 2, 16_384), stop)
+            end = cut.end() if cut else stop
+            piece = text[start:end]
+            if end - start > _SHORTEST_REMEMBERED:
+                name = xxh3_64_intdigest(piece.encode() + chain[2], chain[0])
+                chain, completed = self._recent.get(name) or self._recall(name, chain, piece)
+            else:
+                chain, completed = extend(chain, self.encode(piece))
             blocks += completed
-        return chain, blocks, opening
+            start = end
+        return chain
 
-    def _pieces(self, text: str) -> Iterator[tuple[int, int]]:
-        start = 0
-        # Pieces grow with the prompt, as blocks do.
-        while cut := self._cut.search(text, start + min(_PIECE_CHARS + start // 4, 16_384)):
-            yield start, (start := cut.end())
-        yield start, len(text)
-
-    def _advance(self, chain: Chain, piece: str) -> tuple[Chain, list[int]]:
-        if len(piece) < _SHORTEST_REMEMBERED:
-            return chain.extend(self.encode(piece))
-        name = xxh3_64_intdigest(piece.encode(), chain.digest)
-        step = self._recent.get(name)
-        if step is None:
-            step = self._older.get(name) or chain.extend(self.encode(piece))
-            if len(self._recent) >= _PIECES_REMEMBERED // 2:
-                self._older, self._recent = self._recent, {}
-            self._recent[name] = step
+    def _recall(self, name: int, chain: Chain, piece: str) -> tuple[Chain, list[int]]:
+        step = self._older.get(name) or extend(chain, self.encode(piece))
+        if len(self._recent) >= _PIECES_REMEMBERED // 2:
+            self._older, self._recent = self._recent, {}
+        self._recent[name] = step
         return step
 
     def _changes_no_token(self, cut: str) -> bool:
@@ -90,6 +103,6 @@ class Encoder:
     def _special_affixes(self) -> tuple[bytes, bytes]:
         if self._tokenizer is None:
             return b"", b""
-        wrapped = pack(self._tokenizer.encode("word", padding=None, truncation=None).ids)
+        wrapped = pack(self._tokenizer.encode("word").ids)
         before, _, after = wrapped.partition(self.encode("word"))
         return before, after

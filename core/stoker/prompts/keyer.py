@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any
 
-from stoker.prompts.blocks import Chain, Key, Opening, pack, tokens_in
+from stoker.prompts.blocks import Chain, Key, extend, opening_at, pack, start_chain, tokens_before, tokens_in
 from stoker.prompts.chat import Rendered, media_placeholder, render_chat
 from stoker.prompts.encoder import Encoder
 from stoker.prompts.messages_api import chat_from_messages
@@ -20,6 +20,7 @@ PLAIN_TEMPLATE = (
 )
 _RAW_PROMPT_FIELDS = {Shape.COMPLETION: "prompt", Shape.GENERATE: "text", Shape.EMBEDDING: "input"}
 _MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
+_SEED_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path", *_MEDIA_FIELDS})
 
 Prompt = Rendered | str | list[int]
 
@@ -83,22 +84,23 @@ class Keyer:
                 chain, more, _ = encoder.walk(chain, prompt.continued)
                 blocks += more
         elif isinstance(prompt, str):
-            chain, blocks, _ = encoder.walk(chain.extend(encoder.raw_prefix)[0], prompt)
+            chain, blocks, _ = encoder.walk(extend(chain, encoder.raw_prefix)[0], prompt)
         else:
-            chain, blocks = chain.extend(pack(prompt))
+            chain, blocks = extend(chain, pack(prompt))
         if opening is None and not blocks:
-            opening = Opening.at(chain)
-        return Key(chain.tokens, blocks, opening)
+            opening = opening_at(chain)
+        return Key(tokens_before(chain), blocks, opening)
 
 
 def _seed(shape: Shape, body: dict[str, Any], model: str, adapter: str) -> Chain:
-    if shape is Shape.MESSAGES:  # the engine drops these fields on this route
-        return Chain.start(model, adapter)
+    # The engine drops these fields from a Messages request.
+    if shape is Shape.MESSAGES or _SEED_FIELDS.isdisjoint(body):
+        return start_chain(model, adapter)
     extra_key = _first(body.get("extra_key"))
     if shape is Shape.GENERATE:
         extra_key += "".join(media_placeholder(body[f]) for f in _MEDIA_FIELDS if body.get(f))
     adapter = adapter or _first(body.get("lora_path"))
-    return Chain.start(model, adapter, _first(body.get("cache_salt")), extra_key)
+    return start_chain(model, adapter, _first(body.get("cache_salt")), extra_key)
 
 
 def _first(value: Any) -> str:

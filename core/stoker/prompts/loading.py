@@ -82,7 +82,9 @@ def find_tokenizer(name: str, revision: str | None = None) -> Path:
 def read_tokenizer(folder: Path) -> CompiledTokenizer:
     source = read_text(folder / "tokenizer.json")
     try:
-        return Tokenizer.from_str(source).compile()
+        tokenizer = Tokenizer.from_str(source)
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
     except Exception as error:
         raise StokerError(f"{folder}/tokenizer.json is not valid: {first_line(error)}") from None
 

@@ -9,11 +9,13 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from stoker.errors import StokerError, first_line
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0", "length"})
 
 
 class _Generation(Extension):
@@ -32,6 +34,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # which is most of the time that a template takes.
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
@@ -93,8 +97,8 @@ class ChatTemplate:
         names = {**arguments, **self._names, "messages": messages, "tools": tools}
         if "documents" in arguments:
             names["documents"] = arguments["documents"]
-        # `shared` spares a copy of the globals, which are in `names` already.
-        context = self._template.new_context(names, shared=True)
+        # `Template.render` would copy the globals twice more; they are in `names` already.
+        context = Context(self._template.environment, names, None, self._template.blocks)
         return "".join(self._template.root_render_func(context))
 
     def _renders_late_system_message(self) -> bool:

@@ -18,6 +18,8 @@ _TOO_DEEP = f"the request body nests deeper than {MAX_DEPTH} levels"
 class Body:
     raw: bytes
     fields: dict[str, Any]
+    #: How many objects and arrays it holds.
+    containers: int = 1
     #: False for what only Python's lenient parser reads: NaN, half a surrogate pair, UTF-16.
     is_strict_json: bool = True
 
@@ -31,9 +33,7 @@ class Body:
             fields = _parse_as_the_engine_does(raw)
         if not isinstance(fields, dict):
             raise StokerError("the request body must be a JSON object")
-        if nests_deeper_than(fields, MAX_DEPTH):
-            raise StokerError(_TOO_DEEP)
-        return cls(raw, fields, strict)
+        return cls(raw, fields, _count_containers(fields), strict)
 
     def edited(self, edits: dict[str, Any]) -> bytes:
         """A field that exists is replaced where it stands; a new one goes at the end."""
@@ -47,18 +47,20 @@ class Body:
         return msgspec.json.encode(_TOP_LEVEL.decode(self.raw) | edits)
 
 
-def nests_deeper_than(value: Any, limit: int) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(limit):
-        if not level:
-            return False
+def _count_containers(fields: dict[str, Any]) -> int:
+    level: list[Any] = [fields]
+    containers = 0
+    for _ in range(MAX_DEPTH):
+        containers += len(level)
         level = [
             child
             for parent in level
             for child in (parent.values() if type(parent) is dict else parent)
             if type(child) is dict or type(child) is list
         ]
-    return bool(level)
+        if not level:
+            return containers
+    raise StokerError(_TOO_DEEP)
 
 
 def _parse_as_the_engine_does(raw: bytes) -> Any:
