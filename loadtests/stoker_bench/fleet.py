@@ -12,7 +12,7 @@ import tokenizers
 import uvloop
 
 from stoker.prompts.loading import load_model_files
-from stoker_bench.processes import Process, fetch, free_ports
+from stoker_bench.processes import Process, free_ports
 from stoker_bench.sim.server import ReplicaConfig, SimulatedReplica
 
 
@@ -23,7 +23,7 @@ def simulated_fleet(configs: Sequence[ReplicaConfig]) -> Iterator[list[str]]:
     plan = msgspec.json.encode(dict(zip(ports, configs, strict=True))).decode()
     urls = [f"http://127.0.0.1:{port}" for port in ports]
     with Process("the simulated fleet", [sys.executable, "-m", __name__, plan]) as process:
-        process.wait_until(lambda: fetch(f"{urls[-1]}/ready") is not None)
+        process.wait_for(f"{urls[-1]}/ready")
         yield urls
 
 

@@ -93,6 +93,9 @@ class Process:
                 raise StokerError(f"{self.name} {what}:\n{tail}")
             time.sleep(0.05)
 
+    def wait_for(self, url: str, seconds: float = 60) -> None:
+        self.wait_until(lambda: fetch(url) is not None, seconds)
+
     def cpu_seconds(self) -> float:
         """User and system time of all its threads."""
         times = psutil.Process(self.child.pid).cpu_times()

@@ -1,7 +1,6 @@
 """The routers that benchmarks compare, each as real processes."""
 
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ import orjson
 from stoker.errors import StokerError
 from stoker.placement.choice import Policy
 from stoker_bench.processes import STOKER, Process, fetch, free_ports
+from stoker_bench.redis_server import RedisServer
 
 #: The peers' versions, and the modules that start them.
 PEERS = {"smg": ("1.13.0", "smg.launch_router"), "sglang-router": ("0.3.2", "sglang_router.launch_router")}
@@ -83,16 +83,6 @@ class RunningRouter:
 
 
 @contextmanager
-def redis_server() -> Iterator[str]:
-    if not (program := shutil.which("redis-server")):
-        raise StokerError("several Stoker routers need redis-server on PATH")
-    (port,) = free_ports(1)
-    with Process("Redis", [program, "--bind", "127.0.0.1", "--port", port, "--save", ""]) as redis:
-        redis.wait_until(lambda: "Ready to accept connections" in redis.output())
-        yield f"redis://127.0.0.1:{port}"
-
-
-@contextmanager
 def start_routers(
     contender: Contender, workers: Sequence[str], count: int = 1
 ) -> Iterator[list[RunningRouter]]:
@@ -100,7 +90,7 @@ def start_routers(
         command = [*_command(contender), "--host", "127.0.0.1", "--worker-urls", *workers]
         shares = count > 1 and not contender.is_peer and contender.policy is Policy.PREFIX
         if shares:
-            command += ["--redis-url", stack.enter_context(redis_server())]
+            command += ["--redis-url", stack.enter_context(RedisServer()).url]
         ports = free_ports(2 * count)
         routers = []
         for port, admin in zip(ports[::2], ports[1::2], strict=True):

@@ -80,8 +80,7 @@ class Dispatcher:
             if call.pinned or not exchange.ended or not _is_retryable(exchange):
                 return attempt
             if isinstance(exchange.error, UnreachableError):
-                if monitor := self._fleet.monitors.get(attempt.target.worker.name):
-                    monitor.mark_down(str(exchange.error))
+                self._mark_down(attempt)
             else:
                 retries += 1
                 lost += exchange.error is not None
@@ -125,6 +124,10 @@ class Dispatcher:
         if usage:
             metrics.count_tokens(usage)
 
+    def _mark_down(self, attempt: Attempt) -> None:
+        if monitor := self._fleet.monitors.get(attempt.target.worker.name):
+            monitor.mark_down(str(attempt.exchange.error))
+
     def _place(self, call: Call, tried: list[str]) -> Attempt | None:
         pool = call.pool
         if call.pinned:
@@ -164,6 +167,10 @@ class Dispatcher:
             worker.exchanges.discard(exchange)
             attempt.exchange = Exchange(call.api.shape, call.adds_usage)
             await self._send(attempt, fresh=True)
+            if isinstance(attempt.exchange.error, UnreachableError):
+                # It was no idle close, then: the replica died, perhaps of this request.
+                self._mark_down(attempt)
+                attempt.exchange.error = UpstreamError("closed the connection")
 
 
 def _is_retryable(exchange: Exchange) -> bool:

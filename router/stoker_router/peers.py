@@ -23,13 +23,13 @@ _BATCH_SECONDS = 0.002
 _HEARTBEAT_SECONDS = 1.0
 _GONE_SECONDS = 3.0
 _MOST_UNSENT = 10_000
+_PEERS_ASKED = 2
 
 ReplicaId = tuple[str, str]  # model and replica
 
 
 class News(msgspec.Struct, tag=True):
     router: str
-    uptime: float
     placed: list[tuple[ReplicaId, Key]]
     #: Requests in flight and tokens queued: what has changed, or in a heartbeat, everything.
     loads: dict[ReplicaId, tuple[int, int]]
@@ -69,9 +69,7 @@ class Peers:
         self._sent_loads: dict[ReplicaId, tuple[int, int]] = {}
         self._changed = asyncio.Event()
         self._askers: asyncio.Queue[str] = asyncio.Queue()
-        self._started = monotonic()
         self._heartbeat_due = 0.0
-        self._oldest_asked = float("inf")
 
     @property
     def count(self) -> int:
@@ -112,7 +110,7 @@ class Peers:
                 warned = True
             for name in list(self._peers):
                 self._forget(name)
-            self._heartbeat_due, self._oldest_asked = 0.0, float("inf")
+            self._heartbeat_due = 0.0
             self._unsent.clear()
             await asyncio.sleep(_HEARTBEAT_SECONDS / 2)
 
@@ -141,7 +139,7 @@ class Peers:
         else:
             loads = {replica: load for replica, load in loads.items() if sent.get(replica) != load}
         placed, self._unsent = self._unsent, []
-        return News(self._name, now - self._started, placed, loads, is_heartbeat)
+        return News(self._name, placed, loads, is_heartbeat)
 
     async def _hear(self, data: bytes) -> None:
         try:
@@ -153,10 +151,10 @@ class Peers:
         elif isinstance(message, Memory):
             self._remember(message)
         elif message.router != self._name:
+            is_new = message.router not in self._peers
             self._take_news(message)
-            started = monotonic() - message.uptime
-            if started < self._oldest_asked - _HEARTBEAT_SECONDS:
-                self._oldest_asked = started
+            # Two are asked, since one of them may have only just started too.
+            if is_new and len(self._peers) <= _PEERS_ASKED:
                 await self._publish(CatchUp(self._name), to=message.router)
 
     def _take_news(self, news: News) -> None:

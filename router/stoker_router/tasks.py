@@ -24,9 +24,11 @@ class Tasks:
         return task
 
     async def stop(self) -> None:
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        # Before Python 3.12, `wait_for` and task groups can swallow a cancellation.
+        while running := list(self._running):
+            for task in running:
+                task.cancel()
+            await asyncio.wait(running, timeout=0.1)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)

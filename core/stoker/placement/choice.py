@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from stoker.placement.speeds import Rates
 
 T = TypeVar("T")
-P = dict(t=0.1, tu=10.0, waste=16.0, dec=0.2, stall=0.1, ev=4, q=2, dn=1.05, fl=1, up=1.002, pw=1,mx=4000, top=4)
+P = dict(f=6, th=1.5, t=0.1, tu=10.0, waste=10.0, dec=0.3, stall=0.15, ev=4)
 
 
 class Policy(StrEnum):
@@ -73,7 +73,7 @@ def choose(
             break
         for candidate, is_home, active, queued, slowness, pressure in members(cached, group):
             prefill = miss * (1 + P["stall"] * active) * (1 if is_home else away)
-            eviction = P["ev"] * reuse * miss * pressure
+            eviction = reuse * (P["ev"] * miss * pressure + P["f"] * cached * max(pressure - P["th"], 0))
             cost = (queued + prefill + decode * active) * slowness + eviction + waste
             if cost < lowest:
                 lowest, name = cost, candidate

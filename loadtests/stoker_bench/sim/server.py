@@ -111,6 +111,10 @@ class SimulatedReplica:
 
     async def stop(self) -> None:
         """Die at once, dropping every connection."""
+        if not self.ranks:
+            return
+        for site in self._runner.sites:
+            await site.stop()
         for connection in self._runner.server.connections if self._runner.server else ():
             if connection.transport:
                 connection.transport.abort()

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+PYTEST := $(BIN)/pytest
+# Start-up is several times slower without bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help run test fast lint generate lock templates bench
+.DEFAULT_GOAL := help
+
+help: ## List these targets
+	@awk -F':.*## ' '/^[a-z]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
+
+run: $(READY) ## Two SGLang replicas behind the router, until Ctrl-C
+	@exec $(BIN)/python -m scripts.demo
+
+test: lint ## Every check; a tier that this host cannot run is skipped, with the reason
+	$(PYTEST) -m "not long"
+
+fast: $(READY) ## The tests that need no other program
+	$(PYTEST) -q -m "not (long or engine or redis or process)"
+
+lint: $(READY) ## ruff, mypy and the import contracts
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: $(READY) ## Rewrite docs/reference.md from the code
+	$(BIN)/python -m scripts.reference >docs/reference.md
+
+templates: $(READY) ## Compare token ids with real SGLang under all 18 corpus templates
+	$(PYTEST) tests/engine/test_token_ids.py
+
+bench: $(READY) ## The main figures of docs/benchmarks.md (about an hour)
+	$(BIN)/stoker bench overhead
+	$(BIN)/stoker bench compare --routers 1 3 --goodput
+
+lock: $(READY) ## Pin the development environment again
+	$(BIN)/pip install -q uv
+	$(BIN)/uv pip compile -q --universal --generate-hashes --no-header --python-version 3.11 \
+		--extra dev pyproject.toml -o requirements-dev.txt
+
+$(READY): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Stoker needs Python 3.11 or newer; set PYTHON")'
+	@echo "Installing Stoker and its tools in .venv"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install -q --require-hashes -r requirements-dev.txt
+	@$(BIN)/pip install -q --no-deps -e .
+	@touch $@

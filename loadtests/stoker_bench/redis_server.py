@@ -1,0 +1,28 @@
+"""A real Redis on loopback, for the length of a block."""
+
+import shutil
+from contextlib import ExitStack
+from typing import Self
+
+from stoker.errors import StokerError
+from stoker_bench.processes import Process, free_ports
+
+
+class RedisServer(ExitStack):
+    def __init__(self, *flags: object) -> None:
+        super().__init__()
+        (self.port,) = free_ports(1)
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self._flags = flags
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def start(self) -> None:
+        """Also starts it again, on the same port, after `process.kill()`."""
+        if not (program := shutil.which("redis-server")):
+            raise StokerError("this needs redis-server on PATH")
+        command = [program, "--bind", "127.0.0.1", "--port", self.port, "--save", "", *self._flags]
+        self.process = self.enter_context(Process("Redis", command))
+        self.process.wait_until(lambda: "Ready to accept connections" in self.process.output())

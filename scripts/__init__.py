@@ -1,0 +1,1 @@
+"""Development tools that work from a checkout."""

@@ -1,0 +1,45 @@
+"""Real SGLang replicas, for `make run` and the tests."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from stoker.errors import StokerError
+from stoker_bench.processes import Process, free_ports
+from stoker_bench.routers import cache_folder
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SCRIPTS = Path(__file__).parent / "engine"
+
+
+def has_gpu() -> bool:
+    program = shutil.which("nvidia-smi")
+    return bool(program and b"GPU" in subprocess.run([program, "-L"], capture_output=True).stdout)
+
+
+def install_engine(device: str = "cpu") -> Path:
+    default = cache_folder() / ("engine" if device == "cpu" else "engine-gpu")
+    folder = Path(os.environ.get("STOKER_ENGINE_DIR") or default)
+    if subprocess.run(["bash", _SCRIPTS / "setup.sh", folder, device]).returncode:
+        raise StokerError("SGLang could not be set up on this host")
+    return folder
+
+
+@contextmanager
+def real_engines(
+    folder: Path, flags: Sequence[Sequence[object]], env: Mapping[str, str] = {}
+) -> Iterator[dict[str, Process]]:
+    """One replica for each list of flags, by URL."""
+    with ExitStack() as stack:
+        engines = {
+            f"http://127.0.0.1:{port}": stack.enter_context(
+                Process("SGLang", ["bash", _SCRIPTS / "start.sh", folder, port, *extra], env)
+            )
+            for port, extra in zip(free_ports(len(flags)), flags, strict=True)
+        }
+        for url, engine in engines.items():
+            engine.wait_for(f"{url}/ready", seconds=600)
+        yield engines

@@ -1,0 +1,90 @@
+import os
+import shutil
+from pathlib import Path
+
+import hypothesis
+import pytest
+import uvloop
+from blockbuster import blockbuster_ctx
+
+from scripts.engines import MODEL, install_engine
+from stoker.errors import StokerError
+from stoker.prompts.loading import find_tokenizer, load_model_files
+from stoker_bench.model import CHAT_TEMPLATE
+from stoker_bench.redis_server import RedisServer
+from tests.support import Bed
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def no_blocking_calls_on_the_loop():
+    with blockbuster_ctx(["stoker", "stoker_router"]):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_the_shell(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("STOKER_")]:
+        if name not in ("STOKER_ENGINE_DIR", "STOKER_TORCH_INDEX"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def corpus(folder=os.environ.get("STOKER_CORPUS")):  # noqa: B008
+    return Path(folder or pytest.skip("STOKER_CORPUS does not name the folder of public inputs"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer_dir():
+    try:
+        return find_tokenizer(MODEL)
+    except StokerError as error:
+        unavailable(str(error))
+
+
+@pytest.fixture(scope="session")
+def model_files(tokenizer_dir):
+    return load_model_files(str(tokenizer_dir))
+
+
+@pytest.fixture(scope="session")
+def keyer(model_files):
+    return model_files.keyer(CHAT_TEMPLATE)
+
+
+@pytest.fixture(scope="session")
+def engine_dir():
+    try:
+        return install_engine()
+    except StokerError as error:
+        unavailable(str(error))
+
+
+@pytest.fixture
+def redis():
+    if not shutil.which("redis-server"):
+        unavailable("redis-server is not on PATH")
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+async def bed(tokenizer_dir, model_files, keyer, monkeypatch, caplog):
+    def load_once(name, revision=None):
+        return model_files if name == str(tokenizer_dir) else load_model_files(name, revision)
+
+    monkeypatch.setattr("stoker_router.keyers.load_model_files", load_once)
+    async with Bed(tokenizer_dir, keyer) as bed:
+        yield bed
+    records = [*caplog.get_records("setup"), *caplog.get_records("call"), *caplog.records]
+    assert [record.getMessage() for record in records if record.levelname == "ERROR"] == []
