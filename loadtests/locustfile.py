@@ -69,7 +69,10 @@ class Client(HttpUser):
                 return
         if first_token is not None:
             environment.events.request.fire(
-                request_type="SSE", name="first token", response_time=first_token * 1000, response_length=0
+                request_type="SSE",
+                name="first token",
+                response_time=first_token * 1000,
+                response_length=0,
             )
         if scanner.usage and scanner.usage.cached is not None:
             environment.tokens.update(prompt=scanner.usage.prompt, cached=scanner.usage.cached)

@@ -17,7 +17,11 @@ from stoker_bench.processes import STOKER, Process
 from stoker_bench.sim.server import ReplicaConfig
 
 SYSTEM = "You are a geography tutor. Answer in one short sentence, and never add anything else."
-QUESTIONS = ("What is the capital of France?", "Which river runs through it?", "And where does it end?")
+QUESTIONS = (
+    "What is the capital of France?",
+    "Which river runs through it?",
+    "And where does it end?",
+)
 
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
@@ -43,14 +47,18 @@ def converse(url: str) -> None:
         messages.append({"role": "user", "content": question})
         body = {"model": MODEL, "messages": messages, "max_tokens": 24, "temperature": 0}
         headers = {"content-type": "application/json"}
-        request = urllib.request.Request(f"{url}/chat/completions", json.dumps(body).encode(), headers)
+        request = urllib.request.Request(
+            f"{url}/chat/completions", json.dumps(body).encode(), headers
+        )
         with direct.open(request) as response:
             answer, replica = json.load(response), response.headers["x-stoker-replica"]
         usage, text = answer["usage"], answer["choices"][0]["message"]["content"]
         messages.append({"role": "assistant", "content": text})
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         console.print(f"\n> {question}\n  {text.strip()}")
-        console.print(f"  {replica}: {cached} of {usage['prompt_tokens']} tokens cached", style="cyan")
+        console.print(
+            f"  {replica}: {cached} of {usage['prompt_tokens']} tokens cached", style="cyan"
+        )
 
 
 def main() -> None:

@@ -18,16 +18,20 @@ from stoker_router.settings import Settings
 MODEL = "smol"
 CHAT = "/v1/chat/completions"
 INSTANT = Hardware(prefill_rate=1e9, step_base=1e-5, step_per_request=1e-7, page_size=1)
-WORDS = "time year people way day man thing woman life child world school state family group".split()  # noqa: SIM905
+WORDS = "time year people way day man thing woman life child world school state family group"
 
 
 def text(seed, words=100):
-    return " ".join(random.Random(seed).choices(WORDS, k=words))
+    return " ".join(random.Random(seed).choices(WORDS.split(), k=words))
 
 
 def chat(user="hello", system=None, **fields):
     messages = [{"role": "system", "content": system}] if system else []
-    return {"model": MODEL, "messages": [*messages, {"role": "user", "content": user}], "max_tokens": 3} | fields
+    return {
+        "model": MODEL,
+        "messages": [*messages, {"role": "user", "content": user}],
+        "max_tokens": 3,
+    } | fields
 
 
 def request_for(path, prompt="hello there", model=MODEL, tokens=3, **fields):
@@ -89,7 +93,9 @@ class Http:
             body = json.dumps(body).encode()
         headers = {"content-type": "application/json"} | options.pop("headers", {})
         payload = body if body is None or len(body) < 2**20 else _pieces(body)
-        return self.session.request(method, self.url + path, data=payload, headers=headers, **options)
+        return self.session.request(
+            method, self.url + path, data=payload, headers=headers, **options
+        )
 
     async def post(self, body=None, path=CHAT, **options):
         async with self.open(path, body, **options) as response:
@@ -161,7 +167,10 @@ class Bed(AsyncExitStack):
             "hardware": INSTANT,
             "remember": 5000,
         }
-        replicas = [SimulatedReplica(ReplicaConfig(**defaults | config), keyer or self.keyer) for _ in range(count)]
+        replicas = [
+            SimulatedReplica(ReplicaConfig(**defaults | config), keyer or self.keyer)
+            for _ in range(count)
+        ]
         for replica in replicas:
             await replica.start()
             self.push_async_callback(replica.stop)

@@ -17,7 +17,10 @@ def register(add: Callable[..., Parser]) -> None:
 
     def benchmark(name: str, about: str) -> Parser:
         parser: Parser = commands.add_parser(
-            name, help=about, description=about, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+            name,
+            help=about,
+            description=about,
+            formatter_class=argparse.ArgumentDefaultsHelpFormatter,
         )
         parser.command(lazy("stoker_cli.bench_commands", name))
         parser.add_argument(
@@ -27,10 +30,24 @@ def register(add: Callable[..., Parser]) -> None:
 
     _compare_flags(benchmark("compare", "hit rate and first-token time of each router"))
     overhead = benchmark("overhead", "CPU, latency and memory that each router adds").add_argument
-    overhead("--contenders", nargs="+", action="extend", metavar="NAME", help="of stoker, smg and sglang-router; all if not given")
+    overhead(
+        "--contenders",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="of stoker, smg and sglang-router; all if not given",
+    )
     overhead("--rounds", type=_COUNT, default=5, metavar="N", help="turns for each router")
-    overhead("--scale", type=_POSITIVE, default=1.0, metavar="X", help="multiplies the requests in a round")
-    _workload_flags(benchmark("decision", "time and memory of placement in a large fleet"), replicas=512)
+    overhead(
+        "--scale",
+        type=_POSITIVE,
+        default=1.0,
+        metavar="X",
+        help="multiplies the requests in a round",
+    )
+    _workload_flags(
+        benchmark("decision", "time and memory of placement in a large fleet"), replicas=512
+    )
 
 
 def _workload_flags(parser: Parser, replicas: int) -> None:
@@ -46,9 +63,19 @@ def _workload_flags(parser: Parser, replicas: int) -> None:
     add("--corpus", type=Path, metavar="DIR", help="the folder of public traces")
     add("--chat-template", type=Path, default=CHAT_TEMPLATE, metavar="FILE", help="Jinja file")
     add("--replicas", type=number(int, 1, 4096), default=replicas, metavar="N", help="in the fleet")
-    add("--requests", type=number(int, 4), metavar="N", help="in each run; else enough to fill the caches")
+    add(
+        "--requests",
+        type=number(int, 4),
+        metavar="N",
+        help="in each run; else enough to fill the caches",
+    )
     add("--seed", type=number(int), default=0, metavar="N", help="of the first repeat")
-    add("--cache-tokens", type=number(int, 256), metavar="N", help="of each replica; else the workload's own")
+    add(
+        "--cache-tokens",
+        type=number(int, 256),
+        metavar="N",
+        help="of each replica; else the workload's own",
+    )
 
 
 def _compare_flags(parser: Parser) -> None:
@@ -62,19 +89,51 @@ def _compare_flags(parser: Parser) -> None:
         help="stoker, stoker+events, smg, sglang-router, round_robin, least_load; all but the "
         "last if not given, and the peers only with real processes",
     )
-    add("--routers", nargs="+", action="extend", type=number(int, 1, 16), metavar="N", help="counts to try; 1 if not given")
+    add(
+        "--routers",
+        nargs="+",
+        action="extend",
+        type=number(int, 1, 16),
+        metavar="N",
+        help="counts to try; 1 if not given",
+    )
     add("--repeats", type=_COUNT, default=2, metavar="N", help="runs of each, with other seeds")
     add("--load", type=_POSITIVE, default=0.7, metavar="X", help="share of the fleet's capacity")
     add("--rate", type=_POSITIVE, metavar="N", help="requests a second, in place of --load")
-    add("--prefill-rate", type=number(float, 1), default=20_000, metavar="N", help="tokens a second on each replica")
-    add("--speed", type=_POSITIVE, default=1.0, metavar="X", help="of the replicas and the arrivals")
-    add("--slow-share", type=number(float, 0, 1), default=0.0, metavar="X", help="of replicas at half speed")
+    add(
+        "--prefill-rate",
+        type=number(float, 1),
+        default=20_000,
+        metavar="N",
+        help="tokens a second on each replica",
+    )
+    add(
+        "--speed", type=_POSITIVE, default=1.0, metavar="X", help="of the replicas and the arrivals"
+    )
+    add(
+        "--slow-share",
+        type=number(float, 0, 1),
+        default=0.0,
+        metavar="X",
+        help="of replicas at half speed",
+    )
     add("--goodput", action="store_true", help="also find the highest rate that meets the target")
-    add("--target-ms", type=_POSITIVE, metavar="MS", help="for p90 first token; else two cold prefills")
+    add(
+        "--target-ms",
+        type=_POSITIVE,
+        metavar="MS",
+        help="for p90 first token; else two cold prefills",
+    )
     add("--virtual", action="store_true", help="virtual time: no processes, no peers, any size")
     add("--pace", type=_POSITIVE, default=150.0, metavar="N", help="requests a second of wall time")
     add("--jobs", type=_COUNT, default=1, metavar="N", help="runs at once")
     add("--url", help="replay on this deployment instead, at --rate")
     add("--model", help="with --url; else its first model")
     add("--api-key", metavar="KEY", help="with --url")
-    add("--output", type=Path, default="stoker-report", metavar="STEM", help="writes STEM.json and STEM.html")
+    add(
+        "--output",
+        type=Path,
+        default="stoker-report",
+        metavar="STEM",
+        help="writes STEM.json and STEM.html",
+    )

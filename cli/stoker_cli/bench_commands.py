@@ -79,7 +79,9 @@ def _on_deployment(arguments: Namespace, setups: list[Setup]) -> tuple[str, list
     for setup in setups:
         scenario = build(setup)
         with progress(len(scenario.prompt_tokens)) as step:
-            result = run_against(url, scenario, arguments.rate, arguments.model, arguments.api_key, step)
+            result = run_against(
+                url, scenario, arguments.rate, arguments.model, arguments.api_key, step
+            )
         name = scenario.workload.name
         entries.append(comparison.Entry(name, "deployment", "", 1, arguments.rate, 0, [result]))
     return f"A running deployment. Pooled is simulated, for {arguments.replicas} replicas.", entries

@@ -21,7 +21,9 @@ class Parser(argparse.ArgumentParser):
         self.set_defaults(run=run, parser=self)
 
     def flags(self) -> list[argparse.Action]:
-        return [action for action in self._actions if action.option_strings and action.dest != "help"]
+        return [
+            action for action in self._actions if action.option_strings and action.dest != "help"
+        ]
 
     def words_from_environment(self, given: Sequence[str]) -> list[str]:
         """`STOKER_WORKER_URLS="a b"` stands for `--worker-urls a b`, unless that flag is given."""

@@ -24,7 +24,9 @@ def register(add: Callable[..., Parser]) -> None:
         elif isinstance(default, int | float):
             options["type"] = number(type(default), *meta["range"])
         if default:
-            options["help"] += f" (default: {default:g})" if type(default) is float else f" (default: {default})"
+            options["help"] += (
+                f" (default: {default:g})" if type(default) is float else f" (default: {default})"
+            )
         parser.add_argument("--" + setting.name.replace("_", "-"), **options)
 
 
@@ -37,7 +39,7 @@ def _policy(name: str) -> Policy:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    given = {
+    given: dict[str, Any] = {
         setting.name: tuple(value) if isinstance(value, list) else value
         for setting in fields(Settings)
         if (value := getattr(arguments, setting.name)) is not None

@@ -19,7 +19,9 @@ def register(add: Callable[..., Parser]) -> None:
     )
     parser.command(_run)
     parser.add_argument("--tokenizer-path", metavar="PATH", help="folder or Hub id (required)")
-    parser.add_argument("--chat-template", metavar="FILE", type=Path, help="in place of the model's")
+    parser.add_argument(
+        "--chat-template", metavar="FILE", type=Path, help="in place of the model's"
+    )
     parser.add_argument(
         "requests",
         metavar="REQUESTS.jsonl",

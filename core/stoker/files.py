@@ -17,9 +17,11 @@ from stoker.errors import StokerError, first_line
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open UTF-8, -16 or -32 text, gzipped or not, with any line ending. `-` is stdin."""
     try:
-        with open(sys.stdin.fileno(), "rb", closefd=False) if path == Path("-") else path.open(
-            "rb"
-        ) as file:
+        with (
+            open(sys.stdin.fileno(), "rb", closefd=False)
+            if path == Path("-")
+            else path.open("rb") as file
+        ):
             source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             with io.TextIOWrapper(source, json.detect_encoding(source.peek(4)[:4])) as text:
                 yield text

@@ -69,13 +69,17 @@ def compare(plan: Plan, jobs: int, on_step: Callable[[str], object]) -> list[Ent
         install_peer(family)
     contenders = [contender for contender in CONTENDERS if contender.family in plan.families]
     entries: list[Entry] = []
-    with ProcessPoolExecutor(jobs, get_context("spawn"), partial(tokenizers.set_max_threads, 1)) as pool:
+    with ProcessPoolExecutor(
+        jobs, get_context("spawn"), partial(tokenizers.set_max_threads, 1)
+    ) as pool:
 
         def run(pairs: Iterable[tuple[Entry, Trial]]) -> list[Result]:
             pairs = list(pairs)
             results = []
             try:
-                for (entry, _), result in zip(pairs, pool.map(run_trial, [t for _, t in pairs]), strict=True):
+                for (entry, _), result in zip(
+                    pairs, pool.map(run_trial, [t for _, t in pairs]), strict=True
+                ):
                     on_step(f"{entry.workload}: {entry.family}")
                     results.append(result)
             except BaseException:
@@ -92,7 +96,9 @@ def compare(plan: Plan, jobs: int, on_step: Callable[[str], object]) -> list[Ent
                     entry.runs.append(result)
                 running = _best_settings(running)
             if plan.goodput:
-                _find_goodput([pair for pair in running if pair[0].routers == plan.router_counts[0]], run)
+                _find_goodput(
+                    [pair for pair in running if pair[0].routers == plan.router_counts[0]], run
+                )
     return entries
 
 
@@ -107,12 +113,16 @@ def _enter(plan: Plan, setup: Setup, contender: Contender, routers: int) -> tupl
     scenario = build(setup)
     rate = plan.rate or plan.load * scenario.saturation
     target = plan.target or scenario.target
-    entry = Entry(scenario.workload.name, contender.family, contender.settings, routers, rate, target)
+    entry = Entry(
+        scenario.workload.name, contender.family, contender.settings, routers, rate, target
+    )
     return entry, Trial(setup, contender, routers, rate, plan.pace and plan.pace * setup.speed)
 
 
 def _reseeded(plan: Plan, trial: Trial, repeat: int) -> Trial:
-    setup = replace(trial.setup, size=replace(trial.setup.size, seed=trial.setup.size.seed + repeat))
+    setup = replace(
+        trial.setup, size=replace(trial.setup.size, seed=trial.setup.size.seed + repeat)
+    )
     return replace(trial, setup=setup, rate=plan.rate or plan.load * build(setup).saturation)
 
 
@@ -132,7 +142,9 @@ def _find_goodput(
     pairs: list[tuple[Entry, Trial]], run: Callable[[Iterable[tuple[Entry, Trial]]], list[Result]]
 ) -> None:
     """Bisect the rate on a log scale, to within 9%. Zero means below a tenth of saturation."""
-    ranges = [[load * build(trial.setup).saturation for load in _GOODPUT_LOADS] for _, trial in pairs]
+    ranges = [
+        [load * build(trial.setup).saturation for load in _GOODPUT_LOADS] for _, trial in pairs
+    ]
     for entry, _ in pairs:
         entry.goodput = 0.0
     for _ in range(_GOODPUT_STEPS):

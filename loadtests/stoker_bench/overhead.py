@@ -55,7 +55,11 @@ class Cost:
 
 
 def measure(
-    families: Sequence[str], tokenizer: str, rounds: int, scale: float, on_step: Callable[[], object]
+    families: Sequence[str],
+    tokenizer: str,
+    rounds: int,
+    scale: float,
+    on_step: Callable[[], object],
 ) -> list[Cost]:
     """All routers are up at once, and take turns in each round, so drift affects them alike."""
     config = ReplicaConfig(MODEL, str(find_tokenizer(tokenizer)), hardware=_HARDWARE)
@@ -83,7 +87,9 @@ def measure(
             direct = statistics.median(_send(workers[0], bodies, singles, 1))
             for family, router in routers.items():
                 added = statistics.median(_send(router.url, bodies, singles, 1)) - direct
-                costs.append(Cost(family, case.name, cpu[family], added * 1e6, router.process.rss_mib()))
+                costs.append(
+                    Cost(family, case.name, cpu[family], added * 1e6, router.process.rss_mib())
+                )
     return costs
 
 

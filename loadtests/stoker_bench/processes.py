@@ -26,7 +26,9 @@ def free_ports(count: int, adjacent: bool = False) -> list[int]:
     choose = random.SystemRandom()
     while True:
         first = choose.randrange(12_000, 30_000)
-        ports = range(first, first + count) if adjacent else choose.sample(range(12_000, 30_000), count)
+        ports = (
+            range(first, first + count) if adjacent else choose.sample(range(12_000, 30_000), count)
+        )
         with ExitStack() as stack, suppress(OSError):
             for port in ports:
                 stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
@@ -51,6 +53,7 @@ class Process:
 
     def __init__(self, name: str, command: Sequence[object], env: Mapping[str, str] = {}) -> None:
         self.name = name
+        self._killed = False
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         # Settings meant for the user's own router must not reach the ones started here.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("STOKER_")}
@@ -75,8 +78,10 @@ class Process:
         self._log.close()
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.child.pid, signal.SIGKILL)
+        if not self._killed:  # by a second time, the id could be another's
+            self._killed = True
+            with suppress(ProcessLookupError):
+                os.killpg(self.child.pid, signal.SIGKILL)
         self.child.wait()
 
     def output(self) -> str:

@@ -45,7 +45,12 @@ async def replay(
 
 
 async def _send(
-    session: aiohttp.ClientSession, url: str, request: Request, body: bytes, due: float, patience: float
+    session: aiohttp.ClientSession,
+    url: str,
+    request: Request,
+    body: bytes,
+    due: float,
+    patience: float,
 ) -> Outcome:
     outcome = Outcome()
     scanner = StreamScanner(request.api.shape)

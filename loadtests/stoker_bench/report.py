@@ -22,4 +22,5 @@ def as_html(method: str, entries: Sequence[Entry]) -> bytes:
     template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     sections = [(workload_table(group), group) for group in by_workload(entries)]
     summary = summary_table(entries)
-    return template.render(method=method, summary=summary, sections=sections, label=label).encode()
+    page: str = template.render(method=method, summary=summary, sections=sections, label=label)
+    return page.encode()

@@ -16,7 +16,10 @@ from stoker_bench.processes import STOKER, Process, fetch, free_ports
 from stoker_bench.redis_server import RedisServer
 
 #: The peers' versions, and the modules that start them.
-PEERS = {"smg": ("1.13.0", "smg.launch_router"), "sglang-router": ("0.3.2", "sglang_router.launch_router")}
+PEERS = {
+    "smg": ("1.13.0", "smg.launch_router"),
+    "sglang-router": ("0.3.2", "sglang_router.launch_router"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +44,11 @@ CONTENDERS = (
     Contender("stoker+events", kv_events=True),
     Contender("smg", "cache_aware", "--policy cache_aware"),
     Contender("smg", "cache_aware, tight", f"--policy cache_aware {_TIGHT} --overlap-decay 1"),
-    Contender("smg", "cache_aware, loose", "--policy cache_aware --balance-rel-threshold 3 --cache-threshold 0.1"),
+    Contender(
+        "smg",
+        "cache_aware, loose",
+        "--policy cache_aware --balance-rel-threshold 3 --cache-threshold 0.1",
+    ),
     Contender("smg", "prefix_hash", "--policy prefix_hash"),
     Contender("smg", "prefix_hash, deep", "--policy prefix_hash --prefix-token-count 2048"),
     Contender("smg", "least_load", "--policy least_load"),
@@ -94,7 +101,9 @@ def start_routers(
         ports = free_ports(2 * count)
         routers = []
         for port, admin in zip(ports[::2], ports[1::2], strict=True):
-            process = Process(contender.family, [*command, "--port", port, "--prometheus-port", admin])
+            process = Process(
+                contender.family, [*command, "--port", port, "--prometheus-port", admin]
+            )
             urls = (f"http://127.0.0.1:{number}" for number in (port, admin))
             routers.append(RunningRouter(next(urls), next(urls), stack.enter_context(process)))
         for router in routers:
@@ -109,7 +118,12 @@ def _command(contender: Contender) -> list[str]:
     common = "--log-level warn --prometheus-host 127.0.0.1 --worker-startup-check-interval 1"
     if contender.family == "smg":
         common += " --load-monitor-interval 1"
-    return [str(install_peer(contender.family)), "-m", module, *f"{common} {contender.flags}".split()]
+    return [
+        str(install_peer(contender.family)),
+        "-m",
+        module,
+        *f"{common} {contender.flags}".split(),
+    ]
 
 
 def _wait_for(router: RunningRouter, contender: Contender, workers: int, peers: int) -> None:

@@ -11,7 +11,7 @@ from rich.table import Table as RichTable
 
 from stoker_bench.compare import Entry
 from stoker_bench.overhead import Cost
-from stoker_bench.results import Result
+from stoker_bench.results import Percentiles, Result
 from stoker_bench.routers import PEERS
 
 
@@ -54,29 +54,29 @@ def by_workload(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 
 def workload_table(entries: Sequence[Entry]) -> Table:
-    figures: dict[str, tuple[Callable[[Result], float | None], float, int]] = {
-        "hit %": (lambda run: run.hit_rate, 100, 1),
-        "% of pooled": (_of_pooled, 100, 1),
-        "first token p50": (lambda run: run.first_token.p50, 1000, 0),
-        "p90": (lambda run: run.first_token.p90, 1000, 0),
-        "p99": (lambda run: run.first_token.p99, 1000, 0),
+    figures: dict[str, tuple[Callable[[Result], float | None], tuple[float, int]]] = {
+        "hit %": (lambda run: run.hit_rate, (100, 1)),
+        "% of pooled": (_of_pooled, (100, 1)),
+        "first token p50": (lambda run: run.first_token.p50, (1000, 0)),
+        "p90": (lambda run: run.first_token.p90, (1000, 0)),
+        "p99": (lambda run: run.first_token.p99, (1000, 0)),
     }
     first = entries[0]
     if first.runs[0].first_token_tools and first.runs[0].first_token_plain:
         figures |= {
-            "p90 plain": (lambda run: run.first_token_plain and run.first_token_plain.p90, 1000, 0),
-            "p90 tools": (lambda run: run.first_token_tools and run.first_token_tools.p90, 1000, 0),
+            "p90 plain": (lambda run: _p90(run.first_token_plain), (1000, 0)),
+            "p90 tools": (lambda run: _p90(run.first_token_tools), (1000, 0)),
         }
     figures |= {
-        "total p50": (lambda run: run.total.p50, 1000, 0),
-        "imbalance": (lambda run: run.imbalance, 1, 2),
-        "failed %": (lambda run: run.failures / run.requests, 100, 1),
+        "total p50": (lambda run: run.total.p50, (1000, 0)),
+        "imbalance": (lambda run: run.imbalance, (1, 2)),
+        "failed %": (lambda run: run.failures / run.requests, (100, 1)),
     }
     has_goodput = first.goodput is not None
     rows = [
         [
             label(entry),
-            *(spread([read(run) for run in entry.runs], *form) for read, *form in figures.values()),  # type: ignore[arg-type]
+            *(spread([*map(read, entry.runs)], *form) for read, form in figures.values()),
             *([spread([entry.goodput], digits=1)] if has_goodput else []),
         ]
         for entry in entries
@@ -87,6 +87,10 @@ def workload_table(entries: Sequence[Entry]) -> Table:
     )
     goodput = [f"goodput/s at {first.target * 1000:,.0f} ms"] if has_goodput else []
     return Table(title, ["router", *figures, *goodput], rows)
+
+
+def _p90(times: Percentiles | None) -> float | None:
+    return times.p90 if times else None
 
 
 def _of_pooled(run: Result) -> float | None:
@@ -102,7 +106,9 @@ def summary_table(entries: Sequence[Entry]) -> Table | None:
             peers = [e.p90 for e in group if e.family in PEERS and e.routers == entry.routers]
             if peers and entry.family not in PEERS:
                 ratios.setdefault(label(entry), []).append(entry.p90 / min(peers))
-    rows = [[name, f"{statistics.geometric_mean(r):.2f}", f"{max(r):.2f}"] for name, r in ratios.items()]
+    rows = [
+        [name, f"{statistics.geometric_mean(r):.2f}", f"{max(r):.2f}"] for name, r in ratios.items()
+    ]
     title = "p90 first-token time over the best peer's"
     return Table(title, ["router", "geometric mean", "worst workload"], rows) if rows else None
 

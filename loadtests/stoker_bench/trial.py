@@ -58,12 +58,19 @@ def run_trial(trial: Trial) -> Result:
         )
         for hardware in scenario.fleet
     ]
-    with simulated_fleet(configs) as workers, start_routers(contender, workers, trial.routers) as up:
+    with (
+        simulated_fleet(configs) as workers,
+        start_routers(contender, workers, trial.routers) as up,
+    ):
         patience = PATIENCE * scenario.target / tempo
         outcomes = _replay(scenario, [router.url for router in up], MODEL, trial.pace, patience)
-        reports = (msgspec.json.decode(fetch(f"{url}/v1/loads") or b"", type=Loads) for url in workers)
+        reports = (
+            msgspec.json.decode(fetch(f"{url}/v1/loads") or b"", type=Loads) for url in workers
+        )
         work = [report.loads[0].total_prefill_busy_us for report in reports]
-    scaled = [replace(o, first_token=o.first_token * tempo, total=o.total * tempo) for o in outcomes]
+    scaled = [
+        replace(o, first_token=o.first_token * tempo, total=o.total * tempo) for o in outcomes
+    ]
     return summarize(scenario, scaled, work)
 
 

@@ -13,7 +13,11 @@ def admin_application(metrics: Metrics, is_ready: Callable[[], bool]) -> web.App
         return web.Response(text="ok\n")
 
     async def ready(request: web.Request) -> web.Response:
-        return web.Response(text="ok\n") if is_ready() else web.Response(status=503, text="not ready\n")
+        return (
+            web.Response(text="ok\n")
+            if is_ready()
+            else web.Response(status=503, text="not ready\n")
+        )
 
     app = web.Application()
     app.router.add_get("/metrics", make_aiohttp_handler(metrics.registry))

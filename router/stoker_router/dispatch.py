@@ -19,7 +19,7 @@ _MOST_LOST_REPLICAS = 2
 
 
 class RetryBudget:
-    """Keeps retries of engines' refusals to a fifth of the traffic, so they cannot feed overload."""
+    """Keeps retries of refusals to a fifth of the traffic, so that they cannot feed overload."""
 
     _BURST = 100.0
 
@@ -143,7 +143,9 @@ class Dispatcher:
         name = placement.replica.name
         if self._peers:
             self._peers.placed(pool.model, name, call.key)
-        return Attempt(call, pool.targets[name], placement, Exchange(call.api.shape, call.adds_usage))
+        return Attempt(
+            call, pool.targets[name], placement, Exchange(call.api.shape, call.adds_usage)
+        )
 
     async def _send(self, attempt: Attempt, fresh: bool = False) -> None:
         call, exchange, worker = attempt.call, attempt.exchange, attempt.target.worker

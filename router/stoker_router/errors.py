@@ -23,9 +23,7 @@ class Response(NamedTuple):
 
 
 class RouterError(Exception):
-    def __init__(
-        self, status: int, code: str, message: str, headers: bytes = b""
-    ) -> None:
+    def __init__(self, status: int, code: str, message: str, headers: bytes = b"") -> None:
         super().__init__(message)
         self.status = status
         self.code = code

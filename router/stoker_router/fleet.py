@@ -96,7 +96,8 @@ class Fleet:
         pool = self.pools[model]
         if not pool.targets:
             with suppress(TimeoutError):
-                await asyncio.wait_for(pool.keyer_settled.wait(), _TOKENIZER_WAIT_SECONDS)
+                async with asyncio.timeout(_TOKENIZER_WAIT_SECONDS):
+                    await pool.keyer_settled.wait()
         return pool
 
     async def _await_discovery(self) -> None:

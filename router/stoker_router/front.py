@@ -241,7 +241,7 @@ class Client(asyncio.Protocol):
         except Exception as error:
             # The exception's own text may quote the request.
             quiet = type(error), Exception(type(error).__name__), error.__traceback__
-            log.error("a request failed inside the router", exc_info=quiet)  # type: ignore[arg-type]
+            log.error("a request failed inside the router", exc_info=quiet)
             failure = RouterError(500, "internal_error", "the router failed; see its log")
             response = self._front.application.refusal(request.path, failure)
         finally:

@@ -54,7 +54,11 @@ class Intake:
             call.pool, call.pinned = self._holder_of(previous, 400)
         elif not api.computes:
             pass
-        elif len(body.raw) > _INLINE_BYTES or body.containers > _INLINE_CONTAINERS or _is_big_batch(fields):
+        elif (
+            len(body.raw) > _INLINE_BYTES
+            or body.containers > _INLINE_CONTAINERS
+            or _is_big_batch(fields)
+        ):
             call.key = await self._in_thread(_key, pool, api.shape, fields, adapter)
         else:
             call.key = _key(pool, api.shape, fields, adapter)

@@ -28,6 +28,7 @@ class KvFollower:
         self._mirror = mirror
         self._count = metrics.kv_batches
         self._next = 0
+        self._last_payload = b""
 
     async def run(self) -> None:
         with self._socket(zmq.SUB, self._info.endpoint_port_base) as live:
@@ -38,8 +39,7 @@ class KvFollower:
                 *_, number, payload = await live.recv_multipart()
                 sequence = int.from_bytes(number)
                 if sequence <= last_live:  # numbering starts again with the engine
-                    self._mirror.reset()
-                    self._next = 0
+                    self._start_over()
                 last_live = sequence
                 if sequence > self._next:
                     await self._replay()
@@ -49,13 +49,23 @@ class KvFollower:
         if (port := self._info.replay_endpoint_port_base) is None:
             return
         with self._socket(zmq.DEALER, port) as dealer, suppress(TimeoutError):
-            await dealer.send_multipart([b"", self._next.to_bytes(8)])
+            await dealer.send_multipart([b"", max(self._next - 1, 0).to_bytes(8)])
             while True:
                 async with asyncio.timeout(_REPLAY_SILENCE_SECONDS):
                     *_, number, payload = await dealer.recv_multipart()
                 if number == END_OF_REPLAY:
                     return
-                await self._apply(int.from_bytes(number), payload, "replayed")
+                sequence = int.from_bytes(number)
+                if sequence == self._next - 1 and payload != self._last_payload:
+                    # Another batch has that number now: a new engine has overtaken the old one.
+                    self._start_over()
+                    await self._replay()
+                    return
+                await self._apply(sequence, payload, "replayed")
+
+    def _start_over(self) -> None:
+        self._mirror.reset()
+        self._next = 0
 
     async def _apply(self, sequence: int, payload: bytes, kind: str) -> None:
         if sequence < self._next:
@@ -63,7 +73,7 @@ class KvFollower:
         if sequence > self._next:
             # Blocks whose removal was in the gap age out of the index by themselves.
             self._count("lost").inc(sequence - self._next)
-        self._next = sequence + 1
+        self._next, self._last_payload = sequence + 1, payload
         try:
             self._mirror.apply(_BATCH.decode(payload).events)
         except (msgspec.DecodeError, OverflowError, TypeError):

@@ -69,7 +69,11 @@ class Monitor:
         while True:
             await asyncio.sleep(self._settings.health_check_interval_secs)
             stalled = bool(worker.exchanges) and worker.silent_for() > patience
-            if self._generates and not stalled and worker.failures_in_a_row < _FAILURES_BEFORE_A_TEST:
+            if (
+                self._generates
+                and not stalled
+                and worker.failures_in_a_row < _FAILURES_BEFORE_A_TEST
+            ):
                 continue
             worker.failures_in_a_row = 0
             try:
@@ -82,28 +86,37 @@ class Monitor:
             if generates:
                 worker.progress_at = monotonic()
             if generates != self._generates:
-                log.warning("worker %s %s", worker.name, "works again" if generates else "cannot generate")
+                log.warning(
+                    "worker %s %s", worker.name, "works again" if generates else "cannot generate"
+                )
             self._generates = generates
             self._publish()
 
     def enforce_time_limits(self) -> None:
         settings, now = self._settings, monotonic()
         for exchange in list(self.worker.exchanges):
-            limit = settings.idle_timeout_secs if exchange.has_output else settings.request_timeout_secs
+            limit = (
+                settings.idle_timeout_secs if exchange.has_output else settings.request_timeout_secs
+            )
             if now - exchange.heard_at > limit:
                 exchange.abandon(SilenceError(f"sent nothing for {limit:g} s"))
         self.worker.upstream.close_idle()
 
     async def _probe(self) -> None:
         worker, limit = self.worker, self._settings.health_check_timeout_secs
-        if not await asyncio.wait_for(worker.is_ready(), limit):
+        async with asyncio.timeout(limit):
+            is_ready = await worker.is_ready()
+        if not is_ready:
             self.mark_down("is not ready")
             return
         self._probes += 1
         if self._problem or self._probes % _PROBES_BETWEEN_IDENTITIES == 0:
-            await self._take_identity(await asyncio.wait_for(worker.identify(), 3 * limit))
+            async with asyncio.timeout(3 * limit):
+                identity = await worker.identify()
+            await self._take_identity(identity)
         with suppress(UpstreamError, TimeoutError):  # routing works without these figures
-            await asyncio.wait_for(self._read_loads(), limit)
+            async with asyncio.timeout(limit):
+                await self._read_loads()
         if self._problem:
             log.info("worker %s is up", worker.name)
             self._problem = None

@@ -63,7 +63,7 @@ class Peers:
         self._fleet = fleet
         self._name = os.urandom(8).hex()
         # Channels span all of a server's databases, so the number keeps installations apart.
-        self._channel = f"stoker:routers:v1:{redis.get_connection_kwargs().get('db', 0)}"
+        self._channel = f"stoker:routers:v1:{redis.connection_pool.connection_kwargs.get('db', 0)}"
         self._peers: dict[str, _Peer] = {}
         self._unsent: list[tuple[ReplicaId, Key]] = []
         self._sent_loads: dict[ReplicaId, tuple[int, int]] = {}

@@ -35,7 +35,9 @@ class Router:
         self.peers = Peers(self._redis, self.fleet) if self._redis else None
         self._intake = Intake(settings, self.fleet)
         dispatcher = Dispatcher(self.fleet, settings.retry_max_retries, self.peers)
-        self.front = ClientRoutes(settings, self.fleet, self._intake, dispatcher, self.metrics).front
+        self.front = ClientRoutes(
+            settings, self.fleet, self._intake, dispatcher, self.metrics
+        ).front
         self._tasks = Tasks()
         self._parts = AsyncExitStack()
 

@@ -20,7 +20,12 @@ from stoker_router.settings import Settings
 
 class ClientRoutes:
     def __init__(
-        self, settings: Settings, fleet: Fleet, intake: Intake, dispatcher: Dispatcher, metrics: Metrics
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        intake: Intake,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
     ) -> None:
         self.front = Front(self, settings.max_payload_size)
         self._fleet = fleet

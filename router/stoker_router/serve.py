@@ -47,7 +47,9 @@ async def _run(router: Router) -> None:
         log.info("serving on %s:%d, admin on %s:%d", host, router.port, host, router.admin_port)
         by_hand = await signals.get() == signal.SIGINT
         log.info("draining; a second signal stops at once")
-        drained = asyncio.create_task(router.drain(0 if by_hand else router.settings.shutdown_delay_secs))
+        drained = asyncio.create_task(
+            router.drain(0 if by_hand else router.settings.shutdown_delay_secs)
+        )
         impatient = asyncio.create_task(signals.get())
         await asyncio.wait([drained, impatient], return_when=asyncio.FIRST_COMPLETED)
         drained.cancel()

@@ -24,7 +24,7 @@ class Tasks:
         return task
 
     async def stop(self) -> None:
-        # Before Python 3.12, `wait_for` and task groups can swallow a cancellation.
+        # A task group, or a library's `wait_for`, can swallow a cancellation.
         while running := list(self._running):
             for task in running:
                 task.cancel()

@@ -78,7 +78,9 @@ async def test_load_counts_match_open_requests_through_every_kind_of_ending(bed)
 
     async def client():
         for _ in range(50):
-            request = asyncio.create_task(served.post(chat(text(chance.random(), 20), stream=chance.random() < 0.5)))
+            request = asyncio.create_task(
+                served.post(chat(text(chance.random(), 20), stream=chance.random() < 0.5))
+            )
             replicas[1].faults.hang = chance.random() < 0.01
             replicas[2].broken_paths = {"/ready": 503} if chance.random() < 0.3 else {}
             if chance.random() < 0.3:
@@ -86,7 +88,11 @@ async def test_load_counts_match_open_requests_through_every_kind_of_ending(bed)
                 request.cancel()
             await asyncio.wait([request])
             handlers = sum(bool(client.task) for client in served.router.front.clients)
-            assert sum(len(worker.exchanges) for worker in workers) <= served.in_flight <= handlers + 20
+            assert (
+                sum(len(worker.exchanges) for worker in workers)
+                <= served.in_flight
+                <= handlers + 20
+            )
 
     await asyncio.gather(*(client() for _ in range(20)))
     await until(lambda: not any(worker.exchanges for worker in workers) and not served.in_flight)
@@ -107,7 +113,9 @@ async def test_slow_health_routes_do_not_eject_replicas_that_are_streaming(bed):
 
 
 @pytest.mark.parametrize("fault", [{"hang": True}, {"error": 500}], ids=["hangs", "fails"])
-async def test_a_replica_that_passes_health_but_cannot_generate_is_ejected_and_readmitted(bed, fault):
+async def test_a_replica_that_passes_health_but_cannot_generate_is_ejected_and_readmitted(
+    bed, fault
+):
     served, *replicas = await bed.fleet(3, stall_timeout_secs=0.2)
     broken = replicas[0]
     for field, value in fault.items():

@@ -84,7 +84,9 @@ def upstream():
 def test_answers_on_one_connection_arrive_whole_however_they_are_cut(answers):
     connection, idle = upstream()
     for parts, chunked, continues, places in answers:
-        head = b"HTTP/1.1 100 Continue\r\n\r\n" * continues + b"HTTP/1.1 201 Made\r\nX-Mark: a b\r\n"
+        head = (
+            b"HTTP/1.1 100 Continue\r\n\r\n" * continues + b"HTTP/1.1 201 Made\r\nX-Mark: a b\r\n"
+        )
         listener = ask(connection, head + framed(parts, chunked), places)
         assert (listener.head[0], listener.head[1][b"x-mark"]) == (201, b"a b")
         assert (listener.body, listener.ends) == (b"".join(parts), [None])
@@ -170,9 +172,13 @@ H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: A
 @given(st.lists(st.tuples(pieces, st.booleans(), st.booleans(), cuts), min_size=1, max_size=3))
 def test_requests_on_one_connection_arrive_whole_however_they_are_cut(requests):
     head = b"POST /p?q HTTP/1.1\r\nX-A: 1\r\nx-a: 2\r\n"
-    wire = serve(*(cut_up(head + H2C * up + framed(p, chunked), at) for p, chunked, up, at in requests))
+    wire = serve(
+        *(cut_up(head + H2C * up + framed(p, chunked), at) for p, chunked, up, at in requests)
+    )
     bodies = [b"?q1, 2" + b"".join(parts) for parts, *_ in requests]
-    assert wire.sent == b"".join(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(b), b) for b in bodies)
+    assert wire.sent == b"".join(
+        b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(b), b) for b in bodies
+    )
     assert not wire.closed
 
 
@@ -201,7 +207,9 @@ def test_a_request_past_a_limit_or_with_unclear_framing_is_refused_early(parts, 
 
 def test_a_client_that_expects_to_continue_is_told_to():
     wire = serve([b"POST / HTTP/1.1\r\ncontent-length: 2\r\nexpect: 100-continue\r\n\r\n"], [b"hi"])
-    assert wire.sent.startswith(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200") and wire.sent.endswith(b"hi")
+    assert wire.sent.startswith(
+        b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200"
+    ) and wire.sent.endswith(b"hi")
 
 
 def test_an_http_1_0_proxy_gets_a_stream_without_chunks():

@@ -13,7 +13,8 @@ from tests.support import CHAT, STREAMING_PATHS, chat, inference, request_for, t
 async def test_unknown_fields_reach_the_engine_unchanged_and_in_order(bed):
     served, replica = await bed.fleet()
     body = (
-        b'{ "zeta": 1.50, "top_k":3, "model":"smol", "chat_template_kwargs":{"b":1,"a":"\\u00e9"},\n'
+        b'{ "zeta": 1.50, "top_k":3, "model":"smol",'
+        b' "chat_template_kwargs":{"b":1,"a":"\\u00e9"},\n'
         b'"messages":[{"role":"user","content":"hi"}], "big": 123456789012345678901234567890,'
         b'"tools":[{"type":"function","function":{"name":"f"}}] }'
     )
@@ -42,12 +43,17 @@ async def test_each_engine_route_is_relayed_routed_and_counted(bed, path):
 @pytest.mark.parametrize("path", STREAMING_PATHS)
 async def test_a_stream_is_what_the_engine_would_have_sent(bed, path, monkeypatch):
     monkeypatch.setattr("stoker_bench.sim.answers.time", type("Fixed", (), {"time": lambda: 1}))
-    monkeypatch.setattr("stoker_bench.sim.server.uuid", type("U", (), {"uuid4": lambda: type("H", (), {"hex": "a"})}))
+    monkeypatch.setattr(
+        "stoker_bench.sim.server.uuid",
+        type("U", (), {"uuid4": lambda: type("H", (), {"hex": "a"})}),
+    )
     served, behind = await bed.fleet()
     (alone,) = await bed.replicas()
     body = request_for(path, text(1), tokens=1, stream=True)
     relayed = await served.post(body, path)
-    ids = {k: v for k, v in json.loads(inference(behind)[0].body).items() if k in ("rid", "request_id")}
+    ids = {
+        k: v for k, v in json.loads(inference(behind)[0].body).items() if k in ("rid", "request_id")
+    }
     direct = await bed.direct(alone).post(body | ids, path)
     assert relayed.body == direct.body
     assert relayed.headers["content-type"] == direct.headers["content-type"]
@@ -145,7 +151,9 @@ async def test_a_client_that_leaves_has_its_request_aborted_by_id(bed, stream, p
 async def test_cancelling_one_request_never_ends_another_with_a_like_id(bed):
     served, replica = await bed.fleet()
     replica.faults.pause_after = 0
-    first, *others = [asyncio.create_task(served.post(chat(rid=rid))) for rid in ("job-1", "job-12", "job-12")]
+    first, *others = [
+        asyncio.create_task(served.post(chat(rid=rid))) for rid in ("job-1", "job-12", "job-12")
+    ]
     await until(lambda: len(replica.generations) == 3)
     assert {len(name) for name in replica.generations} == {32}
     first.cancel()
@@ -183,7 +191,9 @@ async def test_the_engines_private_routes_are_refused_and_no_secret_is_logged(be
         ({"client_key": ("a", "b")}, {"authorization": "Bearer engine"}, 401),
     ],
 )
-async def test_clients_need_the_engines_key_unless_they_have_their_own(bed, settings, headers, status):
+async def test_clients_need_the_engines_key_unless_they_have_their_own(
+    bed, settings, headers, status
+):
     served = await bed.router(await bed.replicas(api_key="engine"), api_key="engine", **settings)
     assert (await served.post(chat(), headers=headers)).status == status
     assert (await served.get("/health")).status == 200
@@ -225,7 +235,9 @@ async def test_a_slow_client_holds_back_the_engine_instead_of_filling_memory(bed
     replica.scripted.append(" ".join(["x" * 50_000] * 400))
     async with served.open(body=chat(stream=True, max_tokens=400)) as response:
         (client,) = [client for client in served.router.front.clients if client.task]
-        client.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
+        client.transport.get_extra_info("socket").setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16
+        )
         await until(lambda: not client.source.is_reading())
         await until(lambda: not replica.ranks[0].scheduler.jobs)
         assert client.transport.get_write_buffer_size() < 15 * 2**20
@@ -302,8 +314,14 @@ async def test_draining_turns_unready_at_once_and_lets_streams_finish(bed):
     replica.faults.pause_after = 1
     async with served.open(body=chat(stream=True, max_tokens=500)) as response:
         served.router.front.draining = True
-        assert (await served.admin.get("/readyz")).status == (await served.get("/health")).status == 503
-        late = await served.post(request_for("/v1/messages/count_tokens"), "/v1/messages/count_tokens")
+        assert (
+            (await served.admin.get("/readyz")).status
+            == (await served.get("/health")).status
+            == 503
+        )
+        late = await served.post(
+            request_for("/v1/messages/count_tokens"), "/v1/messages/count_tokens"
+        )
         assert (late.status, late.headers["connection"]) == (200, "close")
         drained = asyncio.create_task(served.router.drain(0))
         await until(lambda: refuses_connections(served))

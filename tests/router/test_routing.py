@@ -37,7 +37,9 @@ CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{
         ),
     ],
 )
-async def test_every_legal_prompt_shape_is_served_and_repeats_reach_the_same_replica(bed, path, fields):
+async def test_every_legal_prompt_shape_is_served_and_repeats_reach_the_same_replica(
+    bed, path, fields
+):
     served, *_ = await bed.fleet(4)
     replies = [await served.post(fields, path) for _ in range(4)]
     assert {(reply.status, reply.replica) for reply in replies} == {(200, replies[0].replica)}
@@ -69,7 +71,10 @@ async def test_two_models_each_have_their_own_replicas_and_tokenizer(bed, tmp_pa
     assert (await served.post(chat(model="smol:adapter"))).replica == small.url
     assert served.metric("keys_total", model="smol", kind="tokens") == 2
     assert served.metric("keys_total", model="org/other:v2", kind="text") == 1
-    assert {card["id"] for card in (await served.get("/v1/models")).json["data"]} == {"smol", "org/other:v2"}
+    assert {card["id"] for card in (await served.get("/v1/models")).json["data"]} == {
+        "smol",
+        "org/other:v2",
+    }
     assert (await served.get("/v1/models/org/other:v2")).json["id"] == "org/other:v2"
     unnamed = await served.post(request_for("/generate"), "/generate")
     assert (unnamed.status, unnamed.json["error"]["code"]) == (400, "model_required")
@@ -137,9 +142,14 @@ async def test_series_stay_bounded_and_leave_with_their_replica(bed):
 
 async def test_the_router_learns_each_replicas_speed(bed):
     hardware = replace(INSTANT, prefill_rate=1e6, step_base=4e-4, step_per_request=2e-5)
-    replicas = [*await bed.replicas(2, hardware=hardware), *await bed.replicas(hardware=hardware.faster(0.5))]
+    replicas = [
+        *await bed.replicas(2, hardware=hardware),
+        *await bed.replicas(hardware=hardware.faster(0.5)),
+    ]
     served = await bed.router(replicas, policy=Policy.ROUND_ROBIN)
-    await asyncio.gather(*(served.post(chat(text(n, 500), max_tokens=10 * n)) for n in range(1, 19)))
+    await asyncio.gather(
+        *(served.post(chat(text(n, 500), max_tokens=10 * n)) for n in range(1, 19))
+    )
     await until(lambda: served.placer.replicas[replicas[2].url].slowness == 2)
     assert served.placer.conditions.rates.step == pytest.approx(2e-5, rel=0.1)
     assert 1e5 < served.placer.conditions.rates.prefill < 1e6

@@ -19,7 +19,9 @@ async def pair(bed, redis):
 
 def holder(served, keyer, body):
     replicas = served.placer.replicas.values()
-    tokens, bits = served.placer.index.match(keyer.key(Shape.CHAT, body, MODEL), sum(r.bit for r in replicas))[0]
+    tokens, bits = served.placer.index.match(
+        keyer.key(Shape.CHAT, body, MODEL), sum(r.bit for r in replicas)
+    )[0]
     return [replica.name for replica in replicas if tokens > 100 and replica.bit & bits]
 
 
@@ -42,13 +44,17 @@ async def test_a_new_router_catches_up_on_placements_and_shares(bed, redis, pair
     bodies = [chat(text(n, 200), system=text("hot", 200)) for n in range(60)]
     names = [(await one.post(body)).replica for body in bodies]
     late = await bed.router(replicas, redis_url=redis.url)
-    await until(lambda: [holder(late, keyer, body) for body in bodies] == [[name] for name in names])
+    await until(
+        lambda: [holder(late, keyer, body) for body in bodies] == [[name] for name in names]
+    )
     path = keyer.key(Shape.CHAT, bodies[0], MODEL).path()
     assert late.placer.shares.along(path) == one.placer.shares.along(path)
 
 
 @pytest.mark.parametrize("fault", ["frozen", "killed"])
-async def test_without_redis_nothing_fails_and_sharing_resumes_with_it(bed, redis, pair, fault, keyer):
+async def test_without_redis_nothing_fails_and_sharing_resumes_with_it(
+    bed, redis, pair, fault, keyer
+):
     one, other, replicas = pair
     if fault == "frozen":
         redis.process.child.send_signal(signal.SIGSTOP)
@@ -56,7 +62,9 @@ async def test_without_redis_nothing_fails_and_sharing_resumes_with_it(bed, redi
         await asyncio.to_thread(redis.process.kill)
     started_meanwhile = await bed.router(replicas, redis_url=redis.url)
     for seed in range(10):
-        replies = [await router.post(chat(text(seed, 300))) for router in (one, other, started_meanwhile)]
+        replies = [
+            await router.post(chat(text(seed, 300))) for router in (one, other, started_meanwhile)
+        ]
         assert {(reply.status, reply.replica) for reply in replies} == {(200, replies[0].replica)}
     await until(lambda: one.metric("peer_routers") == 0)
     await one.post(missed := chat(text("missed", 300)))

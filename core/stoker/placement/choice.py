@@ -8,7 +8,16 @@ from typing import NamedTuple, TypeVar
 from stoker.placement.speeds import Rates
 
 T = TypeVar("T")
-P = dict(f=6, th=1.5, t=0.1, tu=10.0, waste=10.0, dec=0.3, stall=0.15, ev=4)
+
+# One set of weights for all traffic, fitted with `stoker bench compare --virtual`.
+_STALL = 0.15  # how much a prefill's delay to each running request counts
+_DECODE = 0.3  # how much slower decoding counts beside a later first token
+_AWAY = 0.1  # the surcharge on prefill off the homes
+_AWAY_UNSEEN = 10.0  # and more, as far as other routers act unseen
+_WASTE = 10.0  # for each token computed again though another replica holds it
+_EVICTION = 4.0  # for each token pushed out of a full cache
+_THRASHING_PRESSURE = 1.5
+_THRASHING = 6.0  # for each cached token on a replica that will evict it before its next use
 
 
 class Policy(StrEnum):
@@ -62,18 +71,19 @@ def choose(
     order, which breaks ties. Costs are in tokens of prefill on a typical replica.
     """
     rates, unseen, reuse = conditions
-    away = 1 + P["t"] + P["tu"] * unseen
-    decode = P["dec"] * answer * rates.step * rates.prefill
+    away = 1 + _AWAY + _AWAY_UNSEEN * unseen
+    decode = _DECODE * answer * rates.step * rates.prefill
     most_cached = tiers[0][0]
     lowest, name, reason = math.inf, "", Reason.CACHED
     for cached, group in tiers:
         miss = prompt - cached
-        waste = P["waste"] * (most_cached - cached)
+        waste = _WASTE * (most_cached - cached)
         if waste >= lowest:
             break
         for candidate, is_home, active, queued, slowness, pressure in members(cached, group):
-            prefill = miss * (1 + P["stall"] * active) * (1 if is_home else away)
-            eviction = reuse * (P["ev"] * miss * pressure + P["f"] * cached * max(pressure - P["th"], 0))
+            prefill = miss * (1 + _STALL * active) * (1 if is_home else away)
+            thrashing = _THRASHING * cached * max(pressure - _THRASHING_PRESSURE, 0)
+            eviction = reuse * (_EVICTION * miss * pressure + thrashing)
             cost = (queued + prefill + decode * active) * slowness + eviction + waste
             if cost < lowest:
                 lowest, name = cost, candidate

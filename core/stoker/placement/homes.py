@@ -7,7 +7,6 @@ from xxhash import xxh3_64_intdigest
 
 _SCORE_BITS = 30  # one digit of a Python int, where multiplying is fastest
 _SCORE_MASK = (1 << _SCORE_BITS) - 1
-SPREAD = 2.0
 
 
 def slot_of(name: str) -> int:
@@ -18,7 +17,7 @@ def slot_of(name: str) -> int:
 def home_count(share: float, replicas: int) -> int:
     """Enough homes that none gets more than half of a fair load from this prefix."""
     homes = 1
-    while homes < SPREAD * replicas * share:
+    while homes < 2 * replicas * share:
         homes *= 2
     return min(homes, replicas)
 
@@ -26,8 +25,8 @@ def home_count(share: float, replicas: int) -> int:
 class Homes(NamedTuple):
     #: Every slot, in the order in which this prompt prefers them.
     order: list[int]
-    #: The first `count` of them are its homes.
-    count: int
+    #: The first `wanted` of them are its homes.
+    wanted: int
     #: How many hashes of the path are popular enough to have several homes.
     shared: int
     #: How many homes that popular part has.

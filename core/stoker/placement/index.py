@@ -75,7 +75,11 @@ class CacheIndex:
         matches = []
         opening = key.opening
         for depth, replicas in reversed(tiers):
-            if opening and opening.depth == depth and (has := holders(opening.digest, 0) & replicas):
+            if (
+                opening
+                and opening.depth == depth
+                and (has := holders(opening.digest, 0) & replicas)
+            ):
                 matches.append((opening.tokens, has))
                 replicas ^= has
             if replicas:
@@ -109,7 +113,9 @@ class CacheIndex:
         if blocks and blocks[0] in entries:
             # What was used a moment ago is far from eviction, and need not move up again.
             lately = now - (now - cache.oldest()) // _MOMENT
-            fresh = bisect_left(blocks, True, key=lambda block: entries.get(block, -math.inf) < lately)
+            fresh = bisect_left(
+                blocks, True, key=lambda block: entries.get(block, -math.inf) < lately
+            )
         blocks, sizes = blocks[fresh:], block_sizes(fresh, len(blocks))
         if opening := key.opening:
             at = max(opening.depth - fresh, 0)

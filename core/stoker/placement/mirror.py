@@ -12,7 +12,15 @@ from typing import cast
 
 from stoker.placement.index import DEFAULT_MAX_BLOCKS, CacheIndex
 from stoker.placement.placer import Replica
-from stoker.prompts.blocks import TOKEN_BYTES, Chain, extend, pack, start_chain, tokens_before, tokens_in
+from stoker.prompts.blocks import (
+    TOKEN_BYTES,
+    Chain,
+    extend,
+    pack,
+    start_chain,
+    tokens_before,
+    tokens_in,
+)
 from stoker.wire.kv_events import BlockRemoved, BlockStored, KvEvent
 
 

@@ -58,7 +58,9 @@ class Placement:
 
 
 class Placer:
-    def __init__(self, policy: Policy = Policy.PREFIX, max_blocks: int = DEFAULT_MAX_BLOCKS) -> None:
+    def __init__(
+        self, policy: Policy = Policy.PREFIX, max_blocks: int = DEFAULT_MAX_BLOCKS
+    ) -> None:
         self.policy = policy
         self.replicas: dict[str, Replica] = {}
         self.index = CacheIndex(max_blocks)
@@ -121,7 +123,9 @@ class Placer:
                 self.shares.observe(path)
         else:
             replica, reason = self._without_key(list(usable.values()), turn)
-        placement = Placement(replica, reason, predicted, key.tokens - predicted if key else 0, last_use)
+        placement = Placement(
+            replica, reason, predicted, key.tokens - predicted if key else 0, last_use
+        )
         replica.add_load(1, placement.queued)
         if not streams and placement.queued:
             # No first token will be seen, so the clock says when its prefill is over.

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-FEWEST_WORTH_A_SHARE = 8
+_FEWEST_WORTH_A_SHARE = 8
 _STEADY = 0.6
-WINDOW_EACH = 64
-WINDOW_MIN = 256
+_WINDOW_PER_REPLICA = 64
+_SHORTEST_WINDOW = 256
+_LONGEST_WINDOW = 4096
 
 
 class Shares:
@@ -16,7 +17,7 @@ class Shares:
     """
 
     def __init__(self) -> None:
-        self.window = WINDOW_MIN
+        self.window = _SHORTEST_WINDOW
         #: Shares from earlier windows, for the prefixes that had one.
         self._held: dict[int, float] = {}
         self._counts: Counter[int] = Counter()
@@ -25,7 +26,7 @@ class Shares:
         self._older_tips: set[int] = set()
 
     def fit(self, replicas: int) -> None:
-        self.window = min(max(WINDOW_EACH * replicas, WINDOW_MIN), 4096)
+        self.window = min(max(_WINDOW_PER_REPLICA * replicas, _SHORTEST_WINDOW), _LONGEST_WINDOW)
 
     def observe(self, path: Sequence[int]) -> None:
         # A prompt that goes on from where another ended is that conversation's next turn. If it
@@ -50,7 +51,7 @@ class Shares:
         depth = 0
         pairs = zip(map(self._counts.get, path), map(self._held.get, path), strict=True)
         for (count, held), run in groupby(pairs):
-            share = count / self.window if count and count >= FEWEST_WORTH_A_SHARE else 0.0
+            share = count / self.window if count and count >= _FEWEST_WORTH_A_SHARE else 0.0
             changes.append((depth, share := max(share, held or 0.0)))
             if not share:
                 break
@@ -58,7 +59,7 @@ class Shares:
         return changes
 
     def dump(self) -> dict[int, float]:
-        counted = (d for d, count in self._counts.items() if count >= FEWEST_WORTH_A_SHARE)
+        counted = (d for d, count in self._counts.items() if count >= _FEWEST_WORTH_A_SHARE)
         return {digest: self.along([digest])[0][1] for digest in (*counted, *self._held)}
 
     def restore(self, shares: Mapping[int, float]) -> None:
@@ -66,10 +67,10 @@ class Shares:
 
     def _close_window(self) -> None:
         counts, window = self._counts, self.window
-        held = {d: count / window for d, count in counts.items() if count >= FEWEST_WORTH_A_SHARE}
+        held = {d: count / window for d, count in counts.items() if count >= _FEWEST_WORTH_A_SHARE}
         for digest, before in self._held.items():
             now = counts[digest] / window
             share = max(now, before if now >= _STEADY * before else before / 2)
-            if share * window >= FEWEST_WORTH_A_SHARE:
+            if share * window >= _FEWEST_WORTH_A_SHARE:
                 held[digest] = share
         self._held, self._counts, self._conversations = held, Counter(), 0

@@ -60,7 +60,7 @@ def extend(chain: Chain, packed: bytes) -> tuple[Chain, list[int]]:
     """The position after these tokens, and the blocks that they complete."""
     head, depth, data = chain
     data += packed
-    blocks = []
+    blocks: list[int] = []
     start, length = 0, len(data)
     while True:
         end = start + TOKEN_BYTES * (_FIRST_SIZES[depth] if depth < _GROWN else LARGEST_BLOCK)

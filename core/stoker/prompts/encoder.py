@@ -16,7 +16,8 @@ _NEARBY_CHARS = 32
 # at the start of a line. Each match ends at the cut.
 _CUTS = (r"[^\W\d_](?= [^\W\d_])", r"\S\n(?=[^\W\d_])")
 _CUT_SAMPLE = (
-    "Out of the box, it is one of the best.\nThe end:\nof 2 lines\n第一行。\n第二行 и ещё одна\nx = y"
+    "Out of the box, it is one of the best.\nThe end:\nof 2 lines\n"
+    "第一行。\n第二行 и ещё одна\nx = y"
 )
 
 
@@ -29,7 +30,9 @@ class Encoder:
 
     def __init__(self, tokenizer: CompiledTokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self._find_cut = re.compile("|".join(filter(self._changes_no_token, _CUTS)) or "(?!)").search
+        self._find_cut = re.compile(
+            "|".join(filter(self._changes_no_token, _CUTS)) or "(?!)"
+        ).search
         self._recent: dict[int, tuple[Chain, list[int]]] = {}
         self._older: dict[int, tuple[Chain, list[int]]] = {}
         #: What the tokenizer puts before and after a raw prompt, such as a begin-of-text token.

@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any
 
-from stoker.prompts.blocks import Chain, Key, extend, opening_at, pack, start_chain, tokens_before, tokens_in
+from stoker.prompts.blocks import (
+    Chain,
+    Key,
+    extend,
+    opening_at,
+    pack,
+    start_chain,
+    tokens_before,
+    tokens_in,
+)
 from stoker.prompts.chat import Rendered, media_placeholder, render_chat
 from stoker.prompts.encoder import Encoder
 from stoker.prompts.messages_api import chat_from_messages

@@ -16,7 +16,12 @@ from stoker.prompts.keyer import Keyer
 from stoker.prompts.template import ChatTemplate
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_HUB_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+_HUB_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +97,9 @@ def read_tokenizer(folder: Path) -> CompiledTokenizer:
 def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     if (file := folder / "chat_template.jinja").exists():
         return {"default": read_text(file)}
-    found = config.get("chat_template") or _object(folder / "chat_template.json").get("chat_template")
+    found = config.get("chat_template") or _object(folder / "chat_template.json").get(
+        "chat_template"
+    )
     if isinstance(found, list):
         return {entry["name"]: entry["template"] for entry in found}
     return {"default": found} if found else {}

@@ -56,7 +56,9 @@ def _with_json_types(schema: Any) -> Any:
     for keyword, value in schema.items():
         if keyword == "type":
             many = isinstance(value, list)
-            result[keyword] = [*dict.fromkeys(map(_json_type, value))] if many else _json_type(value)
+            result[keyword] = (
+                [*dict.fromkeys(map(_json_type, value))] if many else _json_type(value)
+            )
         elif keyword in _NESTED_SCHEMAS:
             result[keyword] = _with_json_types(value)
         elif keyword in _NAMED_SCHEMAS and isinstance(value, dict):

@@ -34,7 +34,12 @@ COUNT_TOKENS = Api("/v1/messages/count_tokens", Shape.MESSAGES, id_field=None, c
 GENERATE = Api("/generate", Shape.GENERATE)
 EMBEDDINGS = Api("/v1/embeddings", Shape.EMBEDDING)
 APIS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, GENERATE, EMBEDDINGS)
-_PROMPT_FIELDS = {"prompt": COMPLETIONS, "input": RESPONSES, "text": GENERATE, "input_ids": GENERATE}
+_PROMPT_FIELDS = {
+    "prompt": COMPLETIONS,
+    "input": RESPONSES,
+    "text": GENERATE,
+    "input_ids": GENERATE,
+}
 
 
 def logged_request(row: dict[str, Any]) -> tuple[Api, dict[str, Any]]:

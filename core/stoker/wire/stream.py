@@ -131,7 +131,11 @@ class StreamScanner:
             case "response.failed" | "error":
                 self.finished = True
                 # The engine calls every failure here a server error, a client's bad schema too.
-                self._fail(503 if "queue is full" in str(event.get("response", event).get("error")) else 400)
+                self._fail(
+                    503
+                    if "queue is full" in str(event.get("response", event).get("error"))
+                    else 400
+                )
             case kind if kind.endswith(".delta"):
                 self.has_output = True
 

@@ -70,7 +70,13 @@ class Answer:
         choices = [
             self._choice(
                 at,
-                {"message": {"role": "assistant", "content": choice.text, "reasoning_content": None}}
+                {
+                    "message": {
+                        "role": "assistant",
+                        "content": choice.text,
+                        "reasoning_content": None,
+                    }
+                }
                 if chat
                 else {"text": choice.text},
                 choice.finish,
@@ -83,7 +89,9 @@ class Answer:
         match self.shape:
             case Shape.CHAT:
                 delta = {"reasoning_content": None, "role": "assistant", "content": ""}
-                return b"".join(self._chunk(at, {"delta": delta}) for at in range(len(self.choices)))
+                return b"".join(
+                    self._chunk(at, {"delta": delta}) for at in range(len(self.choices))
+                )
             case Shape.MESSAGES:
                 return _event("message_start", message=self._message([]))
             case Shape.RESPONSES:
@@ -104,7 +112,9 @@ class Answer:
                 return self._chunk(at, {"text": text}, choice.finish)
             case Shape.MESSAGES:
                 block = {"type": "text", "text": ""}
-                start = _event("content_block_start", index=0, content_block=block) if first else b""
+                start = (
+                    _event("content_block_start", index=0, content_block=block) if first else b""
+                )
                 delta = {"type": "text_delta", "text": text}
                 return start + _event("content_block_delta", index=0, delta=delta)
             case Shape.RESPONSES:
@@ -120,7 +130,9 @@ class Answer:
         match self.shape:
             case Shape.MESSAGES:
                 usage = {"output_tokens": len(self.choices[0].ids)}
-                delta = _event("message_delta", delta={"stop_reason": self._stop_reason()}, usage=usage)
+                delta = _event(
+                    "message_delta", delta={"stop_reason": self._stop_reason()}, usage=usage
+                )
                 return _event("content_block_stop", index=0) + delta + _event("message_stop")
             case Shape.RESPONSES:
                 return _event(f"response.{self._status()}", response=self._response(self._status()))
@@ -136,7 +148,9 @@ class Answer:
                 return _event("error", error=error) + _event("message_stop")
             case Shape.RESPONSES:
                 error = {"code": "server_error", "message": message}
-                return _event("response.failed", response=self._response("failed") | {"error": error})
+                return _event(
+                    "response.failed", response=self._response("failed") | {"error": error}
+                )
         return _data({"error": error_body(Shape.CHAT, status, message)}) + DONE
 
     def _envelope(self, choices: list[dict[str, Any]], streamed: bool) -> dict[str, Any]:
@@ -150,13 +164,21 @@ class Answer:
         }
 
     def _choice(self, at: int, part: dict[str, Any], finish: str | None) -> dict[str, Any]:
-        return {"index": at, **part, "logprobs": None, "finish_reason": finish, "matched_stop": None}
+        return {
+            "index": at,
+            **part,
+            "logprobs": None,
+            "finish_reason": finish,
+            "matched_stop": None,
+        }
 
     def _chunk(self, at: int, part: dict[str, Any], finish: str | None = None) -> bytes:
         chunk = self._envelope([self._choice(at, part, finish)], streamed=True)
         return _data(chunk if self.shape is Shape.CHAT else chunk | {"usage": None})
 
-    def _usage(self, prompt_name: str = "prompt", answer_name: str = "completion") -> dict[str, Any]:
+    def _usage(
+        self, prompt_name: str = "prompt", answer_name: str = "completion"
+    ) -> dict[str, Any]:
         prompt = sum(choice.prompt_tokens for choice in self.choices)
         answer = sum(len(choice.ids) for choice in self.choices)
         cached = {"cached_tokens": sum(choice.cached for choice in self.choices)}
@@ -199,7 +221,12 @@ class Answer:
     def _response(self, status: str) -> dict[str, Any]:
         ended = status in ("completed", "incomplete")
         content = [{"type": "output_text", "text": self.choices[0].text, "annotations": []}]
-        message = {"type": "message", "id": f"msg_{self.id}", "role": "assistant", "content": content}
+        message = {
+            "type": "message",
+            "id": f"msg_{self.id}",
+            "role": "assistant",
+            "content": content,
+        }
         return {
             "id": self.id,
             "object": "response",

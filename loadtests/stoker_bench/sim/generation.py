@@ -62,7 +62,9 @@ class Generation:
         if faults.error:
             await response.prepare(request)
             start = b"" if answer.shape is Shape.CHAT else answer.start()
-            await response.write_eof(start + answer.failure(faults.error, fault_message(faults.error)))
+            await response.write_eof(
+                start + answer.failure(faults.error, fault_message(faults.error))
+            )
             return response
         if answer.shape not in (Shape.CHAT, Shape.COMPLETION):  # those wait for the first token
             await response.prepare(request)

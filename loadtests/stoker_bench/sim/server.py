@@ -93,7 +93,7 @@ class SimulatedReplica:
                 number,
                 config.hardware,
                 config.stream_interval,
-                self._zmq and Publisher(self._zmq, ports[number], ports[config.dp_size + number]),
+                Publisher(self._zmq, *ports[number :: config.dp_size]) if self._zmq else None,
             )
             for number in range(config.dp_size)
         ]
@@ -157,7 +157,8 @@ class SimulatedReplica:
             headers = {name.lower(): value for name, value in request.headers.items()}
             self.received.append(Received(request.raw_path, headers, await request.read()))
         if request.path in self.broken_paths:
-            return web.Response(status=self.broken_paths[request.path] or await asyncio.Future())
+            status = self.broken_paths[request.path]
+            return web.Response(status=await asyncio.Future[int]() if status is None else status)
         key = self.config.api_key
         is_open = not key or request.path.startswith(("/health", "/ready"))
         if not is_open and request.headers.get("authorization") != f"Bearer {key}":
@@ -174,7 +175,10 @@ class SimulatedReplica:
         config = self.config
         events = None
         if ports := self._event_ports:
-            events = {"endpoint_port_base": ports[0], "replay_endpoint_port_base": ports[config.dp_size]}
+            events = {
+                "endpoint_port_base": ports[0],
+                "replay_endpoint_port_base": ports[config.dp_size],
+            }
         return _json(
             self._identity()
             | {
@@ -307,7 +311,9 @@ class SimulatedReplica:
             first, *others = self.scripted.popleft().split(" ")
             script = [(self._words[0][0], word) for word in (first, *(f" {w}" for w in others))]
         else:
-            length = _DEFAULT_ANSWER_TOKENS if limit is None else min(limit, self.config.context_tokens)
+            length = (
+                _DEFAULT_ANSWER_TOKENS if limit is None else min(limit, self.config.context_tokens)
+            )
             script = random.Random(prompts[0][-256:]).choices(self._words, k=length)
             limit = length
         rank = self._rank_for(api, request, body)
@@ -317,7 +323,9 @@ class SimulatedReplica:
         for job in generation.jobs:
             total = job.prompt_tokens + job.answer_tokens
             if not job.prompt or total > self.config.context_tokens or not rank.scheduler.fits(job):
-                raise ValueError(f"The input ({job.prompt_tokens} tokens) does not fit the context.")
+                raise ValueError(
+                    f"The input ({job.prompt_tokens} tokens) does not fit the context."
+                )
             if api.shape is not Shape.MESSAGES:
                 job.namespace = body.get("cache_salt") or "", body.get("extra_key") or ""
         return answer, generation

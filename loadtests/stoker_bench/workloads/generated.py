@@ -82,7 +82,9 @@ def _unique(write: Writer) -> Sessions:
 
 def _few_shot(write: Writer) -> Sessions:
     def examples() -> list[Turn]:
-        pairs = ([("user", [write.span(100, 300)]), ("assistant", [write.span(4, 8)])] for _ in range(24))
+        pairs = (
+            [("user", [write.span(100, 300)]), ("assistant", [write.span(4, 8)])] for _ in range(24)
+        )
         return [("system", [write.span(80, 80)]), *(turn for pair in pairs for turn in pair)]
 
     tasks = {write.span(1, 1): examples() for _ in range(write.size.scaled(24))}
@@ -112,7 +114,9 @@ def _retrieval(write: Writer) -> Sessions:
     while True:
         first = best()
         content = [first, *write.chance.sample(related[first], 2), write.span(20, 80)]
-        yield [[write.step([("system", [system]), ("user", content)], write.chance.randint(80, 240))]]
+        yield [
+            [write.step([("system", [system]), ("user", content)], write.chance.randint(80, 240))]
+        ]
 
 
 def _moving(write: Writer) -> Sessions:

@@ -85,8 +85,17 @@ def _logged(row: dict[str, Any], at: float) -> Request:
     if api.shape == "embedding" or not api.computes:
         raise StokerError(f"{api.path} has no first token to time; leave such rows out")
     answer = row.get("output_length") or min(answer_limit(api.shape, body) or 128, 256)
-    fields = {name: value for name, value in body.items() if name not in ("timestamp", "output_length")}
-    return Request(at, fields.copy, int(answer), api, bool(body.get("tools")), str(body.get("cache_salt") or ""))
+    fields = {
+        name: value for name, value in body.items() if name not in ("timestamp", "output_length")
+    }
+    return Request(
+        at,
+        fields.copy,
+        int(answer),
+        api,
+        bool(body.get("tools")),
+        str(body.get("cache_salt") or ""),
+    )
 
 
 def read_mooncake(path: Path, words: Words, size: Size) -> Workload:
