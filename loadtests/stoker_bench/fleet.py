@@ -35,6 +35,7 @@ async def _serve(plan: dict[int, ReplicaConfig]) -> None:
     for port, replica in replicas.items():
         await replica.start(port)
     gc.freeze()
+    gc.set_threshold(50_000)  # a collection stalls every replica
     await asyncio.Future()
 
 

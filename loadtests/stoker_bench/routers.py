@@ -54,7 +54,6 @@ CONTENDERS = (
     Contender("smg", "least_load", "--policy least_load"),
     Contender("sglang-router", "cache_aware", "--policy cache_aware"),
     Contender("sglang-router", "cache_aware, tight", f"--policy cache_aware {_TIGHT}"),
-    Contender("sglang-router", "round_robin", "--policy round_robin"),
     Contender("round_robin", policy=Policy.ROUND_ROBIN),
     Contender("least_load", policy=Policy.LEAST_LOAD),
 )

@@ -38,9 +38,10 @@ class Generation:
         self._rank = rank
         self._answer = answer
         self._script = script
+        self._told = 0
         self._changed = asyncio.Event()
         tokens = b"".join(token for token, _ in script)
-        self.jobs = [Job(prompt, tokens, lambda _: self._changed.set()) for prompt in prompts]
+        self.jobs = [Job(prompt, tokens, self._progress) for prompt in prompts]
         self.finish_reason = "length"
 
     def abort(self) -> None:
@@ -95,6 +96,11 @@ class Generation:
             await response.write(events)
             events, writes = b"", writes + 1
             await self._next_change()
+
+    def _progress(self, job: Job) -> None:
+        if job.done or job.written == 1 or job.written - self._told >= self._rank.stream_interval:
+            self._told = job.written
+            self._changed.set()
 
     def _submit(self) -> None:
         for job in self.jobs:

@@ -51,7 +51,7 @@ class Rank:
         self.number = number
         self.scheduler = Scheduler(hardware, publishes=publisher is not None)
         self.publisher = publisher
-        self._stream_interval = stream_interval
+        self.stream_interval = stream_interval
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._began = 0.0
@@ -78,7 +78,7 @@ class Rank:
     def _begin(self, now: float) -> None:
         self._timer = None
         self._began = now
-        if (seconds := self.scheduler.begin(self._stream_interval)) is not None:
+        if (seconds := self.scheduler.begin(self.stream_interval)) is not None:
             self._wait(seconds)
         self._publish()
 
