@@ -88,3 +88,10 @@ async def bed(tokenizer_dir, model_files, keyer, monkeypatch, caplog):
         yield bed
     records = [*caplog.get_records("setup"), *caplog.get_records("call"), *caplog.records]
     assert [record.getMessage() for record in records if record.levelname == "ERROR"] == []
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "engine_dir" in item.fixturenames:
+            # The first of them waits for the engine to be installed.
+            item.add_marker(pytest.mark.timeout(1200))

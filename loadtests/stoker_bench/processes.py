@@ -64,7 +64,7 @@ class Process:
                 stdout=self._log,
                 stderr=subprocess.STDOUT,
                 env=inherited | dict(env),
-                start_new_session=True,
+                process_group=0,
             )
         except OSError as error:
             self._log.close()

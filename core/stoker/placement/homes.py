@@ -38,7 +38,7 @@ def find_homes(
 ) -> Homes:
     """Wherever the share drops, the prefix takes the top homes among its parent's homes."""
     order = list(slots)
-    count = len(order)
+    count, depth = len(order), 0
     for depth, share in shares:
         wanted = home_count(share, len(order)) if share else 1
         if wanted < count or wanted == 1:
@@ -46,7 +46,8 @@ def find_homes(
             if wanted == 1:
                 return Homes(order, 1, depth, count)
             count = wanted
-    order[:count] = _ranked(path[-1], order[:count])
+    # The whole prompt is popular. It keeps the first home that it had while it was rare.
+    order[:count] = _ranked(path[depth], order[:count])
     return Homes(order, count, len(path), count)
 
 

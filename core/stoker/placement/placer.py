@@ -120,7 +120,7 @@ class Placer:
             self._reuse += (predicted / max(key.tokens, 1) - self._reuse) / 256
             self.index.record(replica.bit, key)
             if not avoid:
-                self.shares.observe(path)
+                self.shares.observe(path, key.tokens)
         else:
             replica, reason = self._without_key(list(usable.values()), turn)
         placement = Placement(
@@ -160,7 +160,7 @@ class Placer:
 
     def hear_of(self, name: str, key: Key) -> None:
         """Another router placed this prompt."""
-        self.shares.observe(key.path())
+        self.shares.observe(key.path(), key.tokens)
         if replica := self.replicas.get(name):
             self.index.record(replica.bit, key)
 

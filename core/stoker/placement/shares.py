@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 _FEWEST_WORTH_A_SHARE = 8
+_FEWEST_IN_ALL = 32
 _STEADY = 0.6
 _WINDOW_PER_REPLICA = 64
 _SHORTEST_WINDOW = 256
@@ -22,24 +23,27 @@ class Shares:
         self._held: dict[int, float] = {}
         self._counts: Counter[int] = Counter()
         self._conversations = 0
-        self._tips: set[int] = set()
-        self._older_tips: set[int] = set()
+        self._is_first_window = True
+        #: The last hash of each recent prompt, and the prompt's tokens.
+        self._tips: dict[int, int] = {}
+        self._older_tips: dict[int, int] = {}
 
     def fit(self, replicas: int) -> None:
         self.window = min(max(_WINDOW_PER_REPLICA * replicas, _SHORTEST_WINDOW), _LONGEST_WINDOW)
 
-    def observe(self, path: Sequence[int]) -> None:
+    def observe(self, path: Sequence[int], tokens: int) -> None:
         # A prompt that goes on from where another ended is that conversation's next turn. If it
         # counted, one busy agent would look like a popular prefix and be spread over the fleet.
-        body = path[:-1]
-        continued = self._tips.intersection(body) or self._older_tips.intersection(body)
-        if len(self._tips) >= 16 * self.window:
-            self._older_tips, self._tips = self._tips, set()
-        self._tips.add(path[-1])
-        if continued:
-            self._tips -= continued
-            self._older_tips -= continued
-        else:
+        tips = self._tips
+        passed = tips.keys() & path[:-1] or self._older_tips.keys() & path[:-1]
+        continued = passed or tips.get(path[-1], tokens) < tokens
+        for digest in passed:
+            tips.pop(digest, None)
+            self._older_tips.pop(digest, None)
+        tips[path[-1]] = tokens
+        if len(tips) >= 16 * self.window:
+            self._older_tips, self._tips = tips, {}
+        if not continued:
             self._counts.update(path)
             self._conversations += 1
             if self._conversations >= self.window:
@@ -49,9 +53,10 @@ class Shares:
         """Each depth of the path at which the share changes, with the new share."""
         changes = []
         depth = 0
+        total = max(self._conversations, _FEWEST_IN_ALL) if self._is_first_window else self.window
         pairs = zip(map(self._counts.get, path), map(self._held.get, path), strict=True)
         for (count, held), run in groupby(pairs):
-            share = count / self.window if count and count >= _FEWEST_WORTH_A_SHARE else 0.0
+            share = count / total if count and count >= _FEWEST_WORTH_A_SHARE else 0.0
             changes.append((depth, share := max(share, held or 0.0)))
             if not share:
                 break
@@ -64,6 +69,7 @@ class Shares:
 
     def restore(self, shares: Mapping[int, float]) -> None:
         self._held |= shares
+        self._is_first_window = False
 
     def _close_window(self) -> None:
         counts, window = self._counts, self.window
@@ -74,3 +80,4 @@ class Shares:
             if share * window >= _FEWEST_WORTH_A_SHARE:
                 held[digest] = share
         self._held, self._counts, self._conversations = held, Counter(), 0
+        self._is_first_window = False

@@ -1,0 +1,34 @@
+import json
+import urllib.request
+
+import pytest
+
+from scripts.engines import real_engines
+from stoker_bench.model import CHAT_TEMPLATE
+from stoker_bench.processes import free_ports
+
+CACHE_TOKENS = 1200
+
+
+@pytest.fixture(scope="session")
+def engine_pair(engine_dir):
+    """Two replicas with small caches, KV events, and a template that renders tools."""
+    flags = []
+    for _ in range(2):
+        live, replay = (f"tcp://127.0.0.1:{port}" for port in free_ports(2))
+        events = {"publisher": "zmq", "bind": True, "endpoint": live, "replay_endpoint": replay}
+        flags.append([
+            "--served-model-name", "smol", "--max-total-tokens", CACHE_TOKENS,
+            "--chat-template", CHAT_TEMPLATE, "--kv-events-config", json.dumps(events),
+        ])  # fmt: skip
+    with real_engines(engine_dir, flags) as running:
+        yield list(running)
+
+
+@pytest.fixture
+def engines(engine_pair):
+    """The pair, with empty caches."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for url in engine_pair:
+        direct.open(f"{url}/flush_cache?timeout=60", b"").close()
+    return engine_pair
