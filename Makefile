@@ -18,7 +18,7 @@ test: lint ## Every check; a tier that this host cannot run is skipped, with the
 	$(PYTEST) -m "not long"
 
 fast: $(READY) ## The tests that need no other program
-	$(PYTEST) -q -m "not (long or engine or redis or process)"
+	$(PYTEST) -q -m "not (long or slow or engine or redis or process)"
 
 lint: $(READY) ## ruff, mypy and the import contracts
 	$(BIN)/ruff check

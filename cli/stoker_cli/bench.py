@@ -19,7 +19,7 @@ def register(add: Callable[..., Parser]) -> None:
         parser: Parser = commands.add_parser(
             name,
             help=about,
-            description=about,
+            description=f"Measure the {about}.",
             formatter_class=argparse.ArgumentDefaultsHelpFormatter,
         )
         parser.command(lazy("stoker_cli.bench_commands", name))

@@ -37,6 +37,10 @@ class Contender:
 
 
 _TIGHT = "--balance-abs-threshold 8 --balance-rel-threshold 1.25"
+_STICKY = (
+    "--disable-worker-overload-protection --balance-rel-threshold 3 "
+    "--prefix-hash-load-factor 3 --prefix-hash-balance-abs-threshold 64"
+)
 # Neither peer can follow SGLang's ZMQ events in front of HTTP workers. smg reads `/v1/loads`,
 # which it is told to do as often as it can.
 CONTENDERS = (
@@ -44,13 +48,8 @@ CONTENDERS = (
     Contender("stoker+events", kv_events=True),
     Contender("smg", "cache_aware", "--policy cache_aware"),
     Contender("smg", "cache_aware, tight", f"--policy cache_aware {_TIGHT} --overlap-decay 1"),
-    Contender(
-        "smg",
-        "cache_aware, loose",
-        "--policy cache_aware --balance-rel-threshold 3 --cache-threshold 0.1",
-    ),
-    Contender("smg", "prefix_hash", "--policy prefix_hash"),
-    Contender("smg", "prefix_hash, deep", "--policy prefix_hash --prefix-token-count 2048"),
+    Contender("smg", "cache_aware, sticky", f"--policy cache_aware {_STICKY}"),
+    Contender("smg", "prefix_hash", f"--policy prefix_hash {_STICKY}"),
     Contender("smg", "least_load", "--policy least_load"),
     Contender("sglang-router", "cache_aware", "--policy cache_aware"),
     Contender("sglang-router", "cache_aware, tight", f"--policy cache_aware {_TIGHT}"),

@@ -16,7 +16,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._labelled: list[tuple[Counter | Gauge | Histogram, tuple[str, ...]]] = []
+        self.labelled: list[tuple[Counter | Gauge | Histogram, tuple[str, ...]]] = []
         counter, gauge = self._counter, self._gauge
         self.requests = counter(
             "requests", "Requests that a replica answered last.", *_OF_REPLICA, "route", "reason"
@@ -47,7 +47,7 @@ class Metrics:
             buckets=_SECONDS,
             registry=self.registry,
         )
-        self._labelled.append((self.first_token, _OF_REPLICA))
+        self.labelled.append((self.first_token, _OF_REPLICA))
         self.up = gauge("replica_up", "1 while the replica gets traffic.", *_OF_REPLICA)
         self.in_flight = gauge("in_flight", "This router's open requests there.", *_OF_REPLICA)
         self.index_blocks = gauge("index_blocks", "Blocks in the cache index.", "model")
@@ -64,18 +64,18 @@ class Metrics:
 
     def forget(self, **labels: str) -> None:
         """Drop the series of a replica or a model that has gone."""
-        for metric, names in self._labelled:
+        for metric, names in self.labelled:
             if labels.keys() <= set(names):
                 metric.remove_by_labels(labels)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         counter = Counter(f"stoker_{name}", text, labels, registry=self.registry)
-        self._labelled.append((counter, labels))
+        self.labelled.append((counter, labels))
         return counter
 
     def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
         gauge = Gauge(f"stoker_{name}", text, labels, registry=self.registry)
-        self._labelled.append((gauge, labels))
+        self.labelled.append((gauge, labels))
         return gauge
 
 

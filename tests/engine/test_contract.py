@@ -81,12 +81,16 @@ async def test_a_prompt_that_is_too_long_gets_a_flat_400(engine, stream):
 
 
 async def test_ids_are_echoed_unique_and_aborted_by_prefix(engine):
-    body = chat(rid="job-12", max_tokens=900, ignore_eos=True, stream=True)
-    async with engine.open(CHAT, body) as response:
-        assert b'"id":"job-12"' in await response.content.readline()
+    body = chat(max_tokens=300, ignore_eos=True, stream=True)
+    async with (
+        engine.open(CHAT, body | {"rid": "job-1"}) as short,
+        engine.open(CHAT, body | {"rid": "job-12"}) as long,
+    ):
+        assert b'"id":"job-12"' in await long.content.readline()
         assert (await engine.post(chat(rid="job-12"))).status == 400
         await engine.post({"rid": "job-1"}, "/abort_request")
-        assert b'"finish_reason":"abort"' in await response.content.read()
+        for response in (short, long):
+            assert b'"finish_reason":"abort"' in await response.content.read()
 
 
 async def test_a_response_takes_its_id_from_the_request(engine):

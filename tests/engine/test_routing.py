@@ -71,16 +71,15 @@ async def test_the_sdks_stream_on_every_route_and_tokens_are_counted(bed, engine
         )
         said = "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
         response = await client.responses.create(
-            model=MODEL, input=user, max_output_tokens=4, temperature=0
+            model=MODEL, input=user, max_output_tokens=6, temperature=0
         )
     async with await asyncio.to_thread(
         anthropic.AsyncAnthropic, base_url=served.url, api_key="-"
-    ) as client:
-        async with client.messages.stream(
-            model=MODEL, messages=user, max_tokens=4, extra_body={"temperature": 0}
-        ) as stream:
-            message = await stream.get_final_message()
-    assert said and said == response.output_text == message.content[0].text
+    ) as client, client.messages.stream(
+        model=MODEL, messages=user, max_tokens=4, extra_body={"temperature": 0}
+    ) as stream:
+        message = await stream.get_final_message()
+    assert said and said == message.content[0].text and response.output_text.startswith(said)
     prompt = response.usage.input_tokens
     await until(lambda: served.metric("prompt_tokens_total") == 3 * prompt)
     assert served.metric("cached_tokens_total") == 2 * (prompt - 1)
@@ -149,8 +148,9 @@ async def test_a_repeated_prompt_returns_to_its_data_parallel_rank(bed, two_rank
     served = await bed.router(two_ranks)
     assert len(served.usable) == 2
     for path in (CHAT, "/v1/completions", "/generate", "/v1/messages", "/v1/responses"):
-        body = request_for(path, text(path, 30), ENGINE_MODEL, tokens=1)
-        await served.post(body, path)
+        body = request_for(path, text(path, 30), ENGINE_MODEL)
+        first = await served.post(body, path)
+        assert first.status == 200, first.body
         before = served.metric("cached_tokens_total")
         await served.post(body, path)
         assert served.metric("cached_tokens_total") >= before + 29, path

@@ -115,7 +115,7 @@ SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
                     },
                     {"type": "function_call_output", "call_id": "1", "output": "4"},
                 ],
-                "max_output_tokens": 1,
+                "max_output_tokens": 3,
             },
         ),
     ],

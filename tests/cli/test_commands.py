@@ -1,0 +1,85 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+
+from stoker.prompts.blocks import unpack
+from stoker_cli.main import run
+from tests.support import chat
+
+WORKER = ["--worker-urls", "http://127.0.0.1:1"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "COMMAND"),
+        (["router"], "--worker-urls"),
+        (["router", *WORKER, "--prot", "1"], "--prot"),
+        (["router", *WORKER, "--port", "70000"], "from 0 to 65535"),
+        (["router", *WORKER, "--policy", "best"], "round_robin"),
+        (["router", "--worker-urls", "localhost:30000"], "http://HOST:PORT"),
+        (["tokenize", "--tokenizer-path", "/absent", "-"], "no such folder"),
+        (["bench", "compare", "--contenders", "nginx"], "nginx"),
+        (["bench", "compare", "--url", "http://127.0.0.1:1"], "--rate"),
+    ],
+)
+def test_a_mistake_gives_one_line_that_names_it(words, cause, capsys):
+    assert run(words) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_variables_stand_for_flags_but_a_service_link_does_not(monkeypatch):
+    monkeypatch.setattr("stoker_router.serve.serve", (served := []).append)
+    monkeypatch.setenv("STOKER_WORKER_URLS", "http://a:1, http://b:2")
+    monkeypatch.setenv("STOKER_PORT", "tcp://10.0.0.1:80")
+    monkeypatch.setenv("STOKER_HOST", "::")
+    monkeypatch.setenv("STOKER_POLICY", "round_robin")
+    assert run(["router", "--policy", "cache_aware"]) == 0
+    (settings,) = served
+    assert settings.worker_urls == ("http://a:1", "http://b:2")
+    assert (settings.port, settings.host, settings.policy) == (30000, "::", "prefix")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda lines: lines.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        lambda lines: lines.encode("utf-16"),
+        lambda lines: gzip.compress(lines.rstrip().encode()),
+    ],
+)
+def test_tokenize_prints_ids_however_the_file_was_saved(
+    save, tmp_path, tokenizer_dir, model_files, capsys
+):
+    rows = [{"request": chat("é")}, {"prompt": ["a", "b"]}, {"input_ids": [5, 6]}]
+    (file := tmp_path / "log").write_bytes(
+        save("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in rows))
+    )
+    assert run(["tokenize", "--tokenizer-path", str(tokenizer_dir), str(file)]) == 0
+    first, *others = map(json.loads, capsys.readouterr().out.splitlines())
+    ending = unpack(model_files.encoder.encode("é<|im_end|>\n<|im_start|>assistant\n"))
+    assert first[-len(ending) :] == ending
+    assert others == [[[81], [82]], [5, 6]]
+
+
+def test_tokenize_names_the_line_at_fault(tmp_path, tokenizer_dir, capsys):
+    (file := tmp_path / "log").write_text('{"prompt": "a"}\n\n{"messages": [{}]}\n')
+    assert run(["tokenize", "--tokenizer-path", str(tokenizer_dir), str(file)]) == 2
+    assert capsys.readouterr().err.endswith("line 3: 'role' is missing\n")
+
+
+def test_help_loads_no_heavy_library():
+    program = "import sys, stoker_cli.main as m; m.build_parser(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"aiohttp", "tokenizers", "redis", "rich", "jinja2", "pydantic"} & set(loaded)
+
+
+def test_the_reference_page_is_current(pytestconfig):
+    from scripts.reference import page
+
+    assert (pytestconfig.rootpath / "docs/reference.md").read_text() == page(), "run make generate"
