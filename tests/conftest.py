@@ -33,7 +33,8 @@ def no_blocking_calls_on_the_loop():
 
 
 @pytest.fixture(autouse=True)
-def no_settings_from_the_shell(monkeypatch):
+def no_settings_from_the_shell(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     for name in [name for name in os.environ if name.startswith("STOKER_")]:
         if name not in ("STOKER_ENGINE_DIR", "STOKER_TORCH_INDEX"):
             monkeypatch.delenv(name)

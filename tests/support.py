@@ -182,7 +182,7 @@ class Bed(AsyncExitStack):
         router = await asyncio.to_thread(Router, Settings(worker_urls=urls, **defaults | settings))
         await self.enter_async_context(router)
         if wait:
-            await until(router.fleet.discovered.is_set)
+            await until(router._is_ready)
         return Served(self.session, router)
 
     async def fleet(self, count=1, **settings):

@@ -1,12 +1,13 @@
 """The entry point."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from stoker.errors import StokerError
-from stoker_cli import bench, router, tokenize
+from stoker_cli import bench, router, schema, tokenize
 from stoker_cli.flags import Parser
 
 
@@ -17,7 +18,7 @@ def build_parser() -> Parser:
         epilog="Every flag is also a variable: --worker-urls is STOKER_WORKER_URLS.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (router, tokenize, bench):
+    for module in (router, tokenize, schema, bench):
         module.register(commands.add_parser)
     return parser
 
@@ -32,6 +33,8 @@ def run(words: Sequence[str]) -> int:
         return arguments.run(arguments) or 0
     except StokerError as error:
         print(f"stoker: {error}", file=sys.stderr)
+        if "--json" in words:
+            print(json.dumps({"error": {"message": str(error)}}))
         return 2
 
 

@@ -17,7 +17,9 @@ def register(add: Callable[..., Parser]) -> None:
     for setting in fields(Settings):
         default, meta = setting.default, setting.metadata
         options: dict[str, Any] = {"metavar": meta["metavar"], "help": meta["help"]}
-        if isinstance(default, tuple):
+        if default is False:
+            options = {"action": "store_true", "help": meta["help"]}
+        elif isinstance(default, tuple):
             options |= {"nargs": "+", "action": "extend"}
         elif isinstance(default, Policy):
             options["type"] = _policy

@@ -1,26 +1,93 @@
-"""The admin port: metrics and probes. No Ingress should lead here."""
+"""The admin port: metrics, probes and registry writes. No Ingress should lead here."""
 
 from collections.abc import Callable
+from ipaddress import ip_address
 
 from aiohttp import web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
+from stoker.registry.api import answer
+from stoker.registry.records import RegistryError
+from stoker.registry.service import Registry
+from stoker_router.auth import ClientKeys
+from stoker_router.errors import RouterError
+from stoker_router.grammars import Grammars
 from stoker_router.metrics import Metrics
+from stoker_router.settings import Settings
+
+_MAX_IMPORT_BYTES = 256 * 2**20
 
 
-def admin_application(metrics: Metrics, is_ready: Callable[[], bool]) -> web.Application:
-    async def live(request: web.Request) -> web.Response:
+class Admin:
+    def __init__(
+        self,
+        settings: Settings,
+        metrics: Metrics,
+        is_ready: Callable[[], bool],
+        registry: Registry,
+        grammars: Grammars,
+    ) -> None:
+        self._settings = settings
+        self._is_ready = is_ready
+        self._registry = registry
+        self._grammars = grammars
+        self.application = web.Application(client_max_size=_MAX_IMPORT_BYTES)
+        routes = self.application.router
+        routes.add_get("/metrics", make_aiohttp_handler(metrics.registry))
+        routes.add_get("/livez", self._live)
+        routes.add_get("/readyz", self._ready)
+        routes.add_get("/v1/inline-schemas", self._inline_schemas)
+        routes.add_route("*", "/v1/{path:.+}", self._registry_route)
+
+    async def _live(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
-    async def ready(request: web.Request) -> web.Response:
-        return (
-            web.Response(text="ok\n")
-            if is_ready()
-            else web.Response(status=503, text="not ready\n")
-        )
+    async def _ready(self, request: web.Request) -> web.Response:
+        ready = self._is_ready()
+        return web.Response(status=200 if ready else 503, text="ok\n" if ready else "not ready\n")
 
-    app = web.Application()
-    app.router.add_get("/metrics", make_aiohttp_handler(metrics.registry))
-    app.router.add_get("/livez", live)
-    app.router.add_get("/readyz", ready)
-    return app
+    async def _inline_schemas(self, request: web.Request) -> web.Response:
+        hottest = self._grammars.inline_uses.most_common(100)
+        return web.json_response({"data": [{"digest": d, "uses": uses} for d, uses in hottest]})
+
+    async def _registry_route(self, request: web.Request) -> web.Response:
+        path = request.match_info["path"]
+        try:
+            # Prefixes are prompt text, and so is an export.
+            if request.method != "GET" or path.startswith(("prefixes/", "export")):
+                self._authorize(request)
+            try:
+                if path != "import":
+                    self._registry.check_size(request.content_length or 0)
+                body = await request.read()
+                status, body = await answer(
+                    self._registry, request.method, path, request.query, body
+                )
+            except RegistryError as error:
+                raise RouterError.of(error) from None
+        except RouterError as error:
+            status, _, body = error.response(b"")
+        return web.Response(status=status, body=body, content_type="application/json")
+
+    def _authorize(self, request: web.Request) -> None:
+        if token := self._settings.admin_token:
+            offered = request.headers.get("authorization", "").encode(errors="replace")
+            try:
+                ClientKeys([token]).check({b"authorization": offered})
+            except RouterError:
+                raise RouterError(
+                    401, "invalid_admin_token", "missing or wrong admin token"
+                ) from None
+            return
+        # A web page can reach loopback too, but not without an Origin or its own host name.
+        is_local = _is_loopback(self._settings.host) and _is_loopback(request.url.host or "")
+        if not is_local or "origin" in request.headers:
+            problem = "off loopback, this needs a router that was started with --admin-token"
+            raise RouterError(403, "admin_token_not_set", problem)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

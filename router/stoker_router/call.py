@@ -28,6 +28,8 @@ class Call:
     key: Key | None = None
     #: The one replica that can answer.
     pinned: str | None = None
+    #: The digest of the grammar that constrains its output.
+    grammar: str | None = None
     streams: bool = False
     #: Whether the router asks for a usage event that the client did not, and removes it again.
     adds_usage: bool = False

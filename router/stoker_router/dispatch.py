@@ -1,5 +1,6 @@
 """Place a call, send it, and try other replicas while the client has seen nothing."""
 
+import re
 from dataclasses import dataclass
 from time import monotonic
 
@@ -9,6 +10,7 @@ from stoker_router.call import Call
 from stoker_router.errors import RouterError
 from stoker_router.exchange import Exchange, SilenceError
 from stoker_router.fleet import Fleet
+from stoker_router.grammars import Grammars
 from stoker_router.peers import Peers
 from stoker_router.pool import Target
 from stoker_router.upstream import StaleConnectionError, UnreachableError, UpstreamError
@@ -16,6 +18,8 @@ from stoker_router.upstream import StaleConnectionError, UnreachableError, Upstr
 _WORTH_ANOTHER_REPLICA = frozenset({429, 500, 502, 503, 504})
 # A request that has seen two replicas die may be what killed them.
 _MOST_LOST_REPLICAS = 2
+_COMPILE_FAILED = re.compile(rb"Failed to compile \w+ grammar|Grammar preprocessing timed out")
+_MOST_FAILED_GRAMMARS = 1000
 
 
 class RetryBudget:
@@ -56,14 +60,23 @@ class Attempt:
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, max_retries: int, peers: Peers | None) -> None:
+    def __init__(
+        self, fleet: Fleet, max_retries: int, peers: Peers | None, grammars: Grammars
+    ) -> None:
         self._fleet = fleet
         self._max_retries = max_retries
         self._peers = peers
+        self._grammars = grammars
         self._budget = RetryBudget()
 
     async def open(self, call: Call) -> Attempt:
         """The try that the client will get, at its first output or its end. `close` it."""
+        if call.grammar is None:
+            return await self._open(call)
+        async with self._grammars.admitted(call.grammar):
+            return await self._open(call)
+
+    async def _open(self, call: Call) -> Attempt:
         self._budget.earn()
         tried: list[str] = []
         retries = lost = 0
@@ -77,7 +90,10 @@ class Dispatcher:
                 self.close(attempt)
                 raise
             exchange = attempt.exchange
-            if call.pinned or not exchange.ended or not _is_retryable(exchange):
+            is_retryable = exchange.ended and _is_retryable(exchange)
+            if call.grammar:
+                is_retryable = self._judge_grammar(call.grammar, attempt, is_retryable)
+            if call.pinned or not is_retryable:
                 return attempt
             if isinstance(exchange.error, UnreachableError):
                 self._mark_down(attempt)
@@ -124,6 +140,24 @@ class Dispatcher:
         if usage:
             metrics.count_tokens(usage)
 
+    def _judge_grammar(self, digest: str, attempt: Attempt, is_retryable: bool) -> bool:
+        """Note what this try says of its grammar, and return whether to try another replica."""
+        exchange, target = attempt.exchange, attempt.target
+        if exchange.has_output or exchange.outcome == 200:
+            self._grammars.served(digest)
+            target.failed_grammars.pop(digest, None)
+        elif type(exchange.error) is UpstreamError:
+            if target.worker.name in self._fleet.monitors:  # else it was removed on purpose
+                self._grammars.crashed(digest, target.worker.name)
+            return is_retryable and not self._grammars.is_quarantined(digest)
+        elif exchange.outcome == 400 and _COMPILE_FAILED.search(said := exchange.held()):
+            if len(target.failed_grammars) >= _MOST_FAILED_GRAMMARS:
+                del target.failed_grammars[next(iter(target.failed_grammars))]
+            target.failed_grammars[digest] = None
+            target.metrics.grammar_failures.inc()
+            return b"timed out" in said  # another replica may be quicker; a bad grammar stays bad
+        return is_retryable
+
     def _mark_down(self, attempt: Attempt) -> None:
         if monitor := self._fleet.monitors.get(attempt.target.worker.name):
             monitor.mark_down(str(attempt.exchange.error))
@@ -135,7 +169,11 @@ class Dispatcher:
         else:
             limit = answer_limit(call.api.shape, call.body.fields) if call.body else None
             chosen = pool.placer.place(
-                call.key, monotonic(), answer_limit=limit, streams=call.streams, avoid=tried
+                call.key,
+                monotonic(),
+                answer_limit=limit,
+                streams=call.streams,
+                avoid=_avoided(call, tried) if call.grammar else tried,
             )
             if chosen is None:
                 return None
@@ -173,6 +211,13 @@ class Dispatcher:
                 # It was no idle close, then: the replica died, perhaps of this request.
                 self._mark_down(attempt)
                 attempt.exchange.error = UpstreamError("closed the connection")
+
+
+def _avoided(call: Call, tried: list[str]) -> list[str]:
+    """Replicas that have failed this grammar are a last resort."""
+    others = [t for name, t in call.pool.targets.items() if t.replica.usable and name not in tried]
+    failed = [target.replica.name for target in others if call.grammar in target.failed_grammars]
+    return tried + failed if len(failed) < len(others) else tried
 
 
 def _is_retryable(exchange: Exchange) -> bool:

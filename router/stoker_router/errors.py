@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from stoker.registry.records import RegistryError
 from stoker.wire.apis import Shape
 
 _ANTHROPIC_TYPES = {
@@ -23,11 +24,19 @@ class Response(NamedTuple):
 
 
 class RouterError(Exception):
-    def __init__(self, status: int, code: str, message: str, headers: bytes = b"") -> None:
+    def __init__(
+        self, status: int, code: str, message: str, headers: bytes = b"", **details: Any
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.headers = headers
+        self._details = details
+
+    @classmethod
+    def of(cls, error: RegistryError) -> "RouterError":
+        details = {"path": error.path} if error.path else {}
+        return cls(error.status, error.code, str(error), b"", **details)
 
     def document(self, anthropic: bool) -> dict[str, Any]:
         if anthropic:
@@ -35,7 +44,8 @@ class RouterError(Exception):
             error = {"type": _ANTHROPIC_TYPES.get(self.status, kind), "message": str(self)}
             return {"type": "error", "error": error}
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+        fields = {"message": str(self), "type": kind, "param": None, "code": self.code}
+        return {"error": fields | self._details}
 
     def response(self, path: bytes) -> Response:
         headers = self.headers + (b"retry-after: 1\r\n" if self.status == 503 else b"")

@@ -107,6 +107,10 @@ class Client(asyncio.Protocol):
     def is_busy(self) -> bool:
         return bool(self.task or self._began or self.transport.get_write_buffer_size())
 
+    @property
+    def is_streaming(self) -> bool:
+        return self._streaming
+
     def start_stream(self, headers: bytes, data: bytes) -> None:
         self._streaming = True
         framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""

@@ -64,6 +64,10 @@ class Intake:
             call.key = _key(pool, api.shape, fields, adapter)
         return call
 
+    def context_tokens(self, model: str | None) -> int | None:
+        pool, _ = self._fleet.resolve(model)
+        return pool.identity.cards.get(pool.model, {}).get("max_model_len")
+
     def stored_response(self, request: Request, response_id: str, action: str) -> Call:
         pool, replica = self._holder_of(response_id, 404)
         api = Api(f"{RESPONSES.path}/{{id}}{action}", Shape.RESPONSES, None, computes=False)

@@ -28,6 +28,9 @@ class Metrics:
             "status",
         )
         self.retries = counter("retries", "Tries given up for another replica.", *_OF_REPLICA)
+        self.grammar_failures = counter(
+            "grammar_failures", "Grammars that the replica could not compile.", *_OF_REPLICA
+        )
         self.rejected = counter("rejected", "Requests that the router refused itself.", "code")
         self.keys = counter(
             "keys", "Requests by what was hashed: tokens, text or none.", "model", "kind"
@@ -91,6 +94,7 @@ class ReplicaMetrics:
         self.errors = children(metrics.errors, labels)
         self.kv_batches = children(metrics.kv_batches, labels)
         self.retries = metrics.retries.labels(*labels)
+        self.grammar_failures = metrics.grammar_failures.labels(*labels)
         self.first_token = metrics.first_token.labels(*labels)
         self._prompt_tokens = metrics.prompt_tokens.labels(*labels)
         self._cached_tokens = children(metrics.cached_tokens, labels)

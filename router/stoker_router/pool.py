@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stoker.errors import StokerError
 from stoker.placement.mirror import CacheMirror
@@ -32,6 +32,8 @@ class Target:
     reports_cache: bool
     mirror: CacheMirror | None = None
     follower: asyncio.Task[None] | None = None
+    #: The engine remembers a grammar that it could not compile, and fails it at once from then on.
+    failed_grammars: dict[str, None] = field(default_factory=dict)
 
 
 class Pool:

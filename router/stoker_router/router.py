@@ -10,10 +10,13 @@ from typing import Self
 from aiohttp import web
 
 from stoker.errors import StokerError
-from stoker.redis import connect
-from stoker_router.admin import admin_application
+from stoker.redis import connect, disconnect
+from stoker.registry.service import Registry
+from stoker_router.admin import Admin
+from stoker_router.constrain import Constraints
 from stoker_router.dispatch import Dispatcher
 from stoker_router.fleet import Fleet
+from stoker_router.grammars import Grammars
 from stoker_router.intake import Intake
 from stoker_router.keyers import Keyers
 from stoker_router.metrics import Metrics
@@ -34,11 +37,20 @@ class Router:
         self._redis = connect(settings.redis_url) if settings.redis_url else None
         self.peers = Peers(self._redis, self.fleet) if self._redis else None
         self._intake = Intake(settings, self.fleet)
-        dispatcher = Dispatcher(self.fleet, settings.retry_max_retries, self.peers)
-        self.front = ClientRoutes(
-            settings, self.fleet, self._intake, dispatcher, self.metrics
-        ).front
         self._tasks = Tasks()
+        self.registry = registry = Registry.open(
+            settings.redis_url,
+            settings.schemas_dir,
+            settings.xgrammar_python,
+            settings.max_schema_size,
+        )
+        grammars = Grammars(registry, self._tasks)
+        constraints = Constraints(registry, grammars, settings.registered_schemas_only)
+        dispatcher = Dispatcher(self.fleet, settings.retry_max_retries, self.peers, grammars)
+        self.front = ClientRoutes(
+            settings, self.fleet, self._intake, dispatcher, self.metrics, registry, constraints
+        ).front
+        self._admin = Admin(settings, self.metrics, self._is_ready, registry, grammars)
         self._parts = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -47,10 +59,12 @@ class Router:
             parts.push_async_callback(self.fleet.stop)
             self.fleet.start()
             if self._redis and (peers := self.peers):
-                parts.push_async_callback(self._redis.aclose)
+                parts.push_async_callback(disconnect, self._redis)
                 self._tasks.start(peers.run())
                 self.metrics.peers.set_function(lambda: peers.count)
+            parts.push_async_callback(self.registry.close)
             parts.push_async_callback(self._tasks.stop)
+            self._tasks.start(self.registry.copy.follow())
             await self._open_admin_port(parts)
             await self._open_client_port(parts)
             self._parts = parts.pop_all()
@@ -69,11 +83,11 @@ class Router:
             await asyncio.sleep(0.05)
 
     def _is_ready(self) -> bool:
-        return self.fleet.discovered.is_set() and not self.front.draining
+        has_looked = self.fleet.discovered.is_set() and self.registry.copy.settled.is_set()
+        return has_looked and not self.front.draining
 
     async def _open_admin_port(self, parts: AsyncExitStack) -> None:
-        app = admin_application(self.metrics, self._is_ready)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        runner = web.AppRunner(self._admin.application, access_log=None, shutdown_timeout=1)
         await runner.setup()
         parts.push_async_callback(runner.cleanup)
         with self._binding(self.settings.prometheus_port) as address:

@@ -5,9 +5,17 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from urllib.parse import parse_qs, unquote
 
+import orjson
+
+from stoker.registry.api import answer
+from stoker.registry.records import RegistryError
+from stoker.registry.service import Registry
 from stoker.wire.apis import APIS, Api
+from stoker.wire.constraints import FIELDS as CONSTRAINT_FIELDS
+from stoker_router import openapi
 from stoker_router.auth import ClientKeys
 from stoker_router.call import Call
+from stoker_router.constrain import Constraints
 from stoker_router.deliver import deliver
 from stoker_router.dispatch import Dispatcher
 from stoker_router.errors import Response, RouterError, json_response
@@ -16,6 +24,7 @@ from stoker_router.front import Front, Handler, Request
 from stoker_router.intake import Intake
 from stoker_router.metrics import Metrics
 from stoker_router.settings import Settings
+from stoker_router.structured.endpoint import Structured
 
 
 class ClientRoutes:
@@ -26,16 +35,30 @@ class ClientRoutes:
         intake: Intake,
         dispatcher: Dispatcher,
         metrics: Metrics,
+        registry: Registry,
+        constraints: Constraints,
     ) -> None:
         self.front = Front(self, settings.max_payload_size)
         self._fleet = fleet
         self._intake = intake
         self._dispatcher = dispatcher
         self._metrics = metrics
+        self._registry = registry
+        self._constraints = constraints
+        structured = Structured(registry, constraints, intake, dispatcher)
+        description = openapi.document()
+        page = Response(
+            200, b"content-type: text/html; charset=utf-8\r\n", openapi.page(description)
+        )
         self._keys = ClientKeys(filter(None, settings.client_key or [settings.api_key]))
-        self._open: dict[bytes, tuple[bytes, Handler]] = {b"/health": (b"GET", self._health)}
+        self._open: dict[bytes, tuple[bytes, Handler]] = {
+            b"/health": (b"GET", self._health),
+            b"/openapi.json": (b"GET", partial(_fixed, json_response(description))),
+            b"/docs": (b"GET", partial(_fixed, page)),
+        }
         self._fixed: dict[bytes, tuple[bytes, Handler]] = {
             **{api.path.encode(): (b"POST", partial(self._infer, api)) for api in APIS},
+            b"/v1/structured": (b"POST", structured.handle),
             b"/v1/models": (b"GET", self._models),
             b"/model_info": (b"GET", self._model_info),
             b"/get_model_info": (b"GET", self._model_info),
@@ -45,6 +68,7 @@ class ClientRoutes:
             (rb"/v1/responses/([^/]+)()", b"GET", self._stored_response),
             (rb"/v1/responses/([^/]+)(/cancel)", b"POST", self._stored_response),
             (rb"/v1/models/(.+)", b"GET", self._model),
+            (rb"/v1/(schemas(?:/[^/]+){0,2})", b"GET", self._schemas),
         ]
 
     def admit(self, request: Request) -> Handler:
@@ -70,7 +94,20 @@ class ClientRoutes:
 
     async def _infer(self, api: Api, request: Request) -> Response | None:
         body = await self._intake.parse(request)
-        return await self._relay(request, await self._intake.call(api, request, body))
+        grammar = None
+        if api.computes and not CONSTRAINT_FIELDS.isdisjoint(body.fields):
+            grammar = await self._constraints.apply(api.shape, body)
+        call = await self._intake.call(api, request, body)
+        call.grammar = grammar
+        del body
+        return await self._relay(request, call)
+
+    async def _schemas(self, path: str, request: Request) -> Response:
+        try:
+            status, body = await answer(self._registry, "GET", path)
+        except RegistryError as error:
+            raise RouterError.of(error) from None
+        return json_response(orjson.Fragment(body), status)
 
     async def _stored_response(self, name: str, action: str, request: Request) -> Response | None:
         return await self._relay(request, self._intake.stored_response(request, name, action))
@@ -102,3 +139,7 @@ class ClientRoutes:
         if not self._fleet.can_serve:
             return json_response({"status": "no replica is ready"}, 503)
         return json_response({"status": "ok"})
+
+
+async def _fixed(response: Response, request: Request) -> Response:
+    return response

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("stoker_router").setLevel(settings.log_level.upper())
+    for package in ("stoker", "stoker_router"):
+        logging.getLogger(package).setLevel(settings.log_level.upper())
     logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     # Threads of its own would spin for CPU that the event loop needs.

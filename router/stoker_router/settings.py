@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from stoker.errors import StokerError
 from stoker.placement.choice import Policy
 from stoker.placement.index import DEFAULT_MAX_BLOCKS
+from stoker.schemas.text import MAX_BYTES
 
 
 def _flag(default: Any, text: str, metavar: str, *, least: float = 0, most: float = 2**63) -> Any:
@@ -29,11 +30,28 @@ class Settings:
     policy: Policy = _flag(  # noqa: RUF009
         Policy.PREFIX, "prefix (or cache_aware), round_robin or least_load", "POLICY"
     )
-    redis_url: str | None = _flag(None, "share load and placements with other routers", "URL")
+    redis_url: str | None = _flag(
+        None, "keep the registry there, and share load and placements", "URL"
+    )
+    schemas_dir: str | None = _flag(
+        None,
+        "keep the registry in this folder; without Redis, ~/.local/share/stoker/registry",
+        "DIR",
+    )
+    registered_schemas_only: bool = _flag(
+        False, "refuse inline schemas that are not registered", ""
+    )
+    xgrammar_python: str | None = _flag(
+        None, "tries each new schema; by default this Python, if it has xgrammar", "PROGRAM"
+    )
     api_key: str | None = _flag(
         None, "sent to the engines; clients need it too, unless they have their own", "KEY"
     )
     client_key: tuple[str, ...] = _flag((), "keys that clients may use", "KEY")
+    admin_token: str | None = _flag(None, "for registry writes; needed off loopback", "KEY")
+    max_schema_size: int = _flag(
+        MAX_BYTES, "largest schema or prefix", "BYTES", least=1, most=8 * 2**20
+    )
     max_payload_size: int = _flag(64 * 2**20, "largest request body", "BYTES", least=1)
     max_index_blocks: int = _flag(
         DEFAULT_MAX_BLOCKS, "cap on each model's cache index, about 200 bytes a block", "N", least=1
@@ -63,7 +81,7 @@ class Settings:
             _check_worker_url(url)
         if self.log_level.lower() not in ("debug", "info", "warn", "warning", "error"):
             raise StokerError(f"--log-level is debug, info, warn or error, not {self.log_level!r}")
-        for key in filter(None, (self.api_key, *self.client_key)):
+        for key in filter(None, (self.api_key, self.admin_token, *self.client_key)):
             if not (key.isascii() and key.isprintable()) or key != key.strip():
                 raise StokerError("a key must be printable ASCII, with no space at either end")
 

@@ -73,11 +73,14 @@ async def test_the_sdks_stream_on_every_route_and_tokens_are_counted(bed, engine
         response = await client.responses.create(
             model=MODEL, input=user, max_output_tokens=6, temperature=0
         )
-    async with await asyncio.to_thread(
-        anthropic.AsyncAnthropic, base_url=served.url, api_key="-"
-    ) as client, client.messages.stream(
-        model=MODEL, messages=user, max_tokens=4, extra_body={"temperature": 0}
-    ) as stream:
+    async with (
+        await asyncio.to_thread(
+            anthropic.AsyncAnthropic, base_url=served.url, api_key="-"
+        ) as client,
+        client.messages.stream(
+            model=MODEL, messages=user, max_tokens=4, extra_body={"temperature": 0}
+        ) as stream,
+    ):
         message = await stream.get_final_message()
     assert said and said == message.content[0].text and response.output_text.startswith(said)
     prompt = response.usage.input_tokens

@@ -40,7 +40,8 @@ class Body:
         if not edits:
             return self.raw
         if not self.is_strict_json:
-            return json.dumps(self.fields | edits).encode()
+            plain = json.loads(self.raw) | edits
+            return json.dumps(plain, default=lambda raw: json.loads(bytes(raw))).encode()
         if self.fields and self.fields.keys().isdisjoint(edits):
             unclosed = memoryview(self.raw)[: self.raw.rindex(b"}")]
             return b"".join((unclosed, b",", msgspec.json.encode(edits)[1:]))

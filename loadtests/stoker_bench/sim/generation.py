@@ -18,6 +18,9 @@ class Faults:
 
     #: Answer with this status. A stream gets 200 and an error event, as from the engine.
     error: int | None = None
+    message: str | None = None
+    #: Exit on a request whose body holds this.
+    die_on: bytes | None = None
     #: Take requests and never answer.
     hang: bool = False
     #: Drop the connection after this many writes of output.
@@ -64,7 +67,7 @@ class Generation:
             await response.prepare(request)
             start = b"" if answer.shape is Shape.CHAT else answer.start()
             await response.write_eof(
-                start + answer.failure(faults.error, fault_message(faults.error))
+                start + answer.failure(faults.error, faults.message or fault_message(faults.error))
             )
             return response
         if answer.shape not in (Shape.CHAT, Shape.COMPLETION):  # those wait for the first token

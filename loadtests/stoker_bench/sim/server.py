@@ -266,7 +266,9 @@ class SimulatedReplica:
         except Exception as error:
             return _json(error_body(api.shape, 400, str(error)), 400)
         faults = self.faults
-        if faults.hang:
+        if is_fatal := faults.die_on and faults.die_on in await request.read():
+            self._dying = asyncio.create_task(self.stop())
+        if faults.hang or is_fatal:
             await asyncio.Future()
         self.generations[answer.id] = generation
         abandoned = False
@@ -274,7 +276,9 @@ class SimulatedReplica:
             if body.get("stream"):
                 return await generation.stream(request, faults)
             if status := faults.error:
-                return _json(error_body(api.shape, status, fault_message(status)), status)
+                return _json(
+                    error_body(api.shape, status, faults.message or fault_message(status)), status
+                )
             await generation.whole(faults)
             if faults.cut_after is not None and request.transport:
                 request.transport.close()

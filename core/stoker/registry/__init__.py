@@ -1,0 +1,1 @@
+"""Named, immutable, numbered schemas and prefixes, in Redis or in a folder."""

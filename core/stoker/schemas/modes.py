@@ -1,0 +1,17 @@
+from enum import StrEnum
+
+
+class Mode(StrEnum):
+    """How a new version must relate to the one before it."""
+
+    BACKWARD = "backward"  # what was valid stays valid
+    FORWARD = "forward"  # what is valid now was valid before
+    FULL = "full"
+    NONE = "none"
+
+
+class Kind(StrEnum):
+    JSON = "json"
+    REGEX = "regex"
+    EBNF = "ebnf"
+    PREFIX = "prefix"

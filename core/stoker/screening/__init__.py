@@ -1,0 +1,1 @@
+"""Work on users' schemas, in child processes that can be stopped."""

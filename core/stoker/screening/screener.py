@@ -1,0 +1,126 @@
+"""The parent's side. Whatever a schema or a pattern does, the event loop goes on."""
+
+import asyncio
+import json
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from stoker.errors import StokerError
+from stoker.schemas.modes import Kind, Mode
+from stoker.schemas.text import SchemaError
+from stoker.screening import trial
+
+_CHILDREN = 2
+_PREPARE_SECONDS = 5
+_VALIDATE_SECONDS = 1
+_LONGEST_LINE = 64 * 2**20
+
+
+class Prepared(NamedTuple):
+    #: The constraint as it is stored.
+    text: str
+    #: As the engine gets it.
+    grammar: str
+    warnings: list[str]
+
+
+class Screener:
+    """Its methods raise `SchemaError` for what is refused or takes too long."""
+
+    def __init__(self, trial_python: str | None = None) -> None:
+        self._trial_python = trial_python or (sys.executable if find_spec("xgrammar") else None)
+        self._idle: list[Process] = []
+        self._turns = asyncio.Semaphore(_CHILDREN)
+        self._one_trial = asyncio.Lock()
+
+    async def warm_up(self) -> None:
+        await self.prepare(Kind.JSON, "{}")
+
+    async def close(self) -> None:
+        while self._idle:
+            await _stop(self._idle.pop())
+
+    async def prepare(self, kind: Kind, text: str) -> Prepared:
+        return Prepared(**await self._run(_PREPARE_SECONDS, "prepare", kind, text))
+
+    async def union(self, parameters: dict[str, Any]) -> str:
+        return str(await self._run(_PREPARE_SECONDS, "union", parameters))
+
+    async def compare(self, old: str, new: str, mode: Mode) -> list[str] | None:
+        """The breaking path and the reason, if there is one."""
+        found: list[str] | None = await self._run(_PREPARE_SECONDS, "compare", old, new, mode)
+        return found
+
+    async def validate(self, kind: Kind, text: str, value: Any) -> list[str] | None:
+        """The failing path and the reason, if there is one."""
+        found: list[str] | None = await self._run(_VALIDATE_SECONDS, "validate", kind, text, value)
+        return found
+
+    async def try_compiling(self, kind: Kind, grammar: str) -> None:
+        """Does nothing where there is no xgrammar."""
+        if self._trial_python is None:
+            return
+        async with self._one_trial:
+            child = await _spawn(self._trial_python, "-I", trial.__file__, kind)
+            try:
+                output, _ = await child.communicate(grammar.encode())
+            finally:
+                await _stop(child)
+        _, started, objection = output.decode(errors="replace").partition("started\n")
+        if not started:
+            raise StokerError(f"{self._trial_python} cannot import xgrammar")
+        if child.returncode:
+            limits = f"{trial.SECONDS} s or {trial.MORE_BYTES >> 30} GiB"
+            raise SchemaError(f"a trial compile crashed, or needed more than {limits}")
+        if objection:
+            raise SchemaError(f"the engine's compiler refuses it: {objection.strip()}")
+
+    async def _run(self, seconds: float, *job: Any) -> Any:
+        async with self._turns:
+            self._idle = [child for child in self._idle if child.returncode is None]
+            is_new = not self._idle
+            child = (
+                await _spawn(sys.executable, "-Pm", "stoker.screening.jobs")
+                if is_new
+                else self._idle.pop()
+            )
+            assert child.stdin and child.stdout
+            line = b""
+            try:
+                if is_new and not await child.stdout.readline():
+                    raise StokerError("the process that checks schemas did not start")
+                child.stdin.write(json.dumps([seconds, *job]).encode() + b"\n")
+                with suppress(ValueError):  # an answer past the limit
+                    line = await child.stdout.readline()
+            finally:
+                if line.endswith(b"\n"):
+                    self._idle.append(child)
+                else:
+                    await _stop(child)
+        if not line.endswith(b"\n"):
+            raise SchemaError(f"checking it needs more than {seconds} s of CPU or 1 GiB")
+        answer = json.loads(line)
+        if "refused" in answer:
+            raise SchemaError(answer["refused"])
+        return answer["result"]
+
+
+async def _spawn(*command: str) -> Process:
+    try:
+        # A traceback could quote a schema or an answer.
+        return await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, limit=_LONGEST_LINE
+        )
+    except OSError as error:
+        raise StokerError(f"cannot start {command[0]}: {error.strerror}") from None
+
+
+async def _stop(child: Process) -> None:
+    with suppress(ProcessLookupError):
+        child.kill()
+    if child.stdin:
+        child.stdin.close()
+    await child.wait()

@@ -1,0 +1,51 @@
+"""Fill in a schema that a request names, and note the one that it carries."""
+
+from stoker.errors import StokerError
+from stoker.registry.records import RegistryError, Version
+from stoker.registry.service import Registry
+from stoker.schemas.text import digest_of
+from stoker.wire.apis import Shape
+from stoker.wire.body import Body
+from stoker.wire.constraints import filled_in, inline_grammars, named_schema
+from stoker_router.errors import RouterError
+from stoker_router.grammars import Grammars
+
+
+class Constraints:
+    def __init__(self, registry: Registry, grammars: Grammars, registered_only: bool) -> None:
+        self._registry = registry
+        self._grammars = grammars
+        self._registered_only = registered_only
+
+    async def apply(self, shape: Shape, body: Body) -> str | None:
+        """The digest of the request's grammar."""
+        digests = [self.inline(grammar) for grammar in inline_grammars(shape, body.fields)]
+        if digests or (name := named_schema(shape, body.fields)) is None:
+            return digests[0] if digests else None
+        _, version = await self.resolve(name)
+        grammar = version.grammar or version.text
+        try:
+            body.raw = body.edited(filled_in(shape, body.fields, version.kind, grammar))
+        except StokerError as error:
+            raise RouterError(400, "invalid_schema", str(error)) from None
+        return digest_of(version.grammar) if version.grammar else version.digest
+
+    def inline(self, grammar: str) -> str:
+        digest = digest_of(grammar)
+        if digest not in self._registry.copy.grammars:
+            self.check_inline_allowed()
+            self._grammars.count_inline(digest)
+        return digest
+
+    def check_inline_allowed(self) -> None:
+        if self._registered_only:
+            raise RouterError(403, "schema_not_registered", "only registered schemas may be used")
+
+    async def resolve(self, reference: str) -> tuple[str, Version]:
+        """`NAME`, `NAME@VERSION` or `NAME@sha256:...`. Gives `NAME@VERSION` back."""
+        name, _, wanted = reference.partition("@")
+        try:
+            version = await self._registry.get("schemas", name, wanted or "latest")
+        except RegistryError as error:
+            raise RouterError.of(error) from None
+        return f"{name}@{version.version}", version

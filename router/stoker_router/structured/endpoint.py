@@ -1,0 +1,211 @@
+"""Turn a typed request into a chat request, and check what comes back."""
+
+import asyncio
+import json
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+import orjson
+from pydantic import ValidationError
+
+from stoker.registry.records import RegistryError
+from stoker.registry.service import Registry
+from stoker.schemas.modes import Kind
+from stoker.schemas.text import SchemaError, digest_of, spell
+from stoker.wire.apis import CHAT, Shape
+from stoker.wire.body import Body
+from stoker_router.constrain import Constraints
+from stoker_router.deliver import stream_through
+from stoker_router.dispatch import Attempt, Dispatcher
+from stoker_router.errors import Response, RouterError, json_response
+from stoker_router.front import Request
+from stoker_router.intake import Intake
+from stoker_router.structured.models import Sampling, StructuredRequest, StructuredResponse
+from stoker_router.structured.output import Output
+
+_DEFAULT_TOKENS = 4096
+_PREPARED_BYTES = 8 * 2**20
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_TOOL_PROMPT = 'Choose one of these tools, and answer as {"name": ..., "arguments": ...}.\n'
+
+
+class Contract(NamedTuple):
+    reference: str
+    kind: Kind
+    grammar: str
+    #: What the answer is checked against: the original schema, or each tool's.
+    original: str | dict[str, Any]
+
+
+class Structured:
+    def __init__(
+        self, registry: Registry, constraints: Constraints, intake: Intake, dispatcher: Dispatcher
+    ) -> None:
+        self._registry = registry
+        self._constraints = constraints
+        self._intake = intake
+        self._dispatcher = dispatcher
+        self._prepared: OrderedDict[str, str] = OrderedDict()
+        self._prepared_bytes = 0
+
+    async def handle(self, request: Request) -> Response | None:
+        typed = _parsed((await self._intake.parse(request)).fields)
+        contract = await self._contract(typed)
+        chat = _chat(typed, contract, self._intake.context_tokens(typed.model))
+        request.headers[b"content-type"] = b"application/json"
+        call = await self._intake.call(
+            CHAT, request, Body(msgspec.json.encode(chat), chat, len(chat["messages"]))
+        )
+        call.grammar = digest_of(contract.grammar)
+        attempt = None
+        try:
+            try:
+                async with asyncio.timeout(typed.timeout):
+                    attempt = await self._dispatcher.open(call)
+                    output = await _read(request, attempt)
+            except TimeoutError:
+                raise RouterError(504, "timeout", f"no whole answer in {typed.timeout} s") from None
+            finally:
+                if attempt:
+                    self._dispatcher.close(attempt)
+            data = await self._checked(contract, output)
+        except RouterError as error:
+            if attempt and not error.headers:
+                error.headers = attempt.routing_headers
+            if not request.client.is_streaming:
+                raise
+            request.client.stream(error.event(Shape.CHAT) + b"data: [DONE]\n\n")
+            return None
+        answer = StructuredResponse(data=data, reference=contract.reference, usage=output.usage)
+        document = orjson.Fragment(answer.model_dump_json(by_alias=True))
+        if not request.client.is_streaming:
+            return json_response(document, headers=attempt.routing_headers)
+        request.client.stream(b"data: %b\n\ndata: [DONE]\n\n" % orjson.dumps(document))
+        return None
+
+    async def _contract(self, typed: StructuredRequest) -> Contract:
+        if typed.reference is not None:
+            reference, version = await self._constraints.resolve(typed.reference)
+            return Contract(reference, version.kind, version.grammar or version.text, version.text)
+        screener = self._registry.screener
+        if typed.tools:
+            self._constraints.check_inline_allowed()
+            tools = {t.function.name: t.function.parameters or _NO_ARGUMENTS for t in typed.tools}
+            grammar = await self._once(spell(["tools", tools]), partial(screener.union, tools))
+            return Contract(self._constraints.inline(grammar), Kind.JSON, grammar, tools)
+
+        async def prepare() -> str:
+            return (await screener.prepare(Kind.JSON, text)).grammar
+
+        digest = self._constraints.inline(text := spell(typed.response_schema))
+        return Contract(digest, Kind.JSON, await self._once(text, prepare), text)
+
+    async def _once(self, text: str, prepare: Callable[[], Awaitable[str]]) -> str:
+        if (grammar := self._prepared.get(digest := digest_of(text))) is not None:
+            self._prepared.move_to_end(digest)
+            return grammar
+        try:
+            self._registry.check_size(len(text))
+            grammar = await prepare()
+        except RegistryError as error:
+            raise RouterError.of(error) from None
+        except SchemaError as error:
+            raise RouterError(422, "invalid_schema", str(error)) from None
+        if digest not in self._prepared:
+            self._prepared[digest] = grammar
+            self._prepared_bytes += len(grammar) + 256
+        while self._prepared_bytes > _PREPARED_BYTES:
+            self._prepared_bytes -= len(self._prepared.popitem(last=False)[1]) + 256
+        return grammar
+
+    async def _checked(self, contract: Contract, output: Output) -> Any:
+        data = value = output.value(contract.kind is Kind.JSON)
+        original, base = contract.original, ""
+        if isinstance(original, dict):
+            match data:
+                case {"name": str(name), "arguments": value} if name in original and len(data) == 2:
+                    original, base = spell(original[name]), "/arguments"
+                case _:
+                    raise output.fault("output_invalid", "the answer calls no tool", path="/name")
+        if contract.kind is Kind.EBNF:
+            return data  # only the engine can read the grammar, and it has reached its end
+        try:
+            fault = await self._registry.screener.validate(contract.kind, original, value)
+        except SchemaError as error:
+            raise output.fault("output_unchecked", f"the answer: {error}") from None
+        if fault:
+            path = base + fault[0]
+            raise output.fault("output_invalid", f"at {path or 'the top'}: {fault[1]}", path=path)
+        return data
+
+
+def _parsed(fields: dict[str, Any]) -> StructuredRequest:
+    try:
+        return StructuredRequest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        words = ".".join(map(str, first["loc"]))[:200], first["msg"].removeprefix("Value error, ")
+        raise RouterError(400, "invalid_request", ": ".join(filter(None, words))) from None
+
+
+def _chat(typed: StructuredRequest, contract: Contract, context: int | None) -> dict[str, Any]:
+    messages = typed.messages or [{"role": "user", "content": typed.prompt}]
+    if typed.tools:
+        listing = _TOOL_PROMPT + json.dumps(
+            [t.function.model_dump(exclude_none=True) for t in typed.tools]
+        )
+        match messages:
+            case [{"role": "system", "content": str(system)}, *messages]:
+                listing = f"{system}\n\n{listing}"
+        messages = [{"role": "system", "content": listing}, *messages]
+    chat = {
+        "model": "default",
+        "messages": messages,
+        "max_tokens": min(_DEFAULT_TOKENS, context // 4) if context else _DEFAULT_TOKENS,
+        "stream": typed.stream,
+    } | typed.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+    if typed.stream:
+        chat["stream_options"] = {"include_usage": True}
+    if contract.kind is not Kind.JSON:
+        return chat | {contract.kind.value: contract.grammar}
+    schema = {"name": "answer", "schema": msgspec.Raw(contract.grammar)}
+    return chat | {"response_format": {"type": "json_schema", "json_schema": schema}}
+
+
+async def _read(request: Request, attempt: Attempt) -> Output:
+    exchange, output = attempt.exchange, Output()
+    objections = []
+
+    def as_deltas(events: bytes) -> bytes:
+        text = ""
+        for event in events.split(b"\n\n"):
+            if event.startswith(b"data: {"):
+                chunk = orjson.loads(event[6:])
+                objections.extend([chunk] if "error" in chunk else [])
+                text += output.take(chunk)
+        return b"data: %b\n\n" % orjson.dumps({"delta": text}) if text else b""
+
+    try:
+        if exchange.scanner and exchange.has_output:
+            lines = b"content-type: text/event-stream\r\n" + attempt.routing_headers
+            await stream_through(request.client, exchange, lines, as_deltas)
+        elif exchange.scanner:
+            as_deltas(exchange.held())
+        elif exchange.outcome == 200:
+            output.take(orjson.loads(exchange.held()))
+        elif not exchange.error:
+            objections.append(orjson.loads(exchange.held()))
+    except (ValueError, AttributeError, TypeError):
+        raise RouterError(502, "replica_failed", "the replica sent no chat completion") from None
+    if exchange.error:
+        failure = attempt.failure()
+        failure.code = "timeout" if failure.status == 504 else failure.code
+        raise failure
+    for objection in objections:
+        inner = objection.get("error", objection) if isinstance(objection, dict) else objection
+        message = inner.get("message") if isinstance(inner, dict) else inner
+        raise RouterError(exchange.outcome, "engine_error", f"the engine says: {message}")
+    return output
