@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest
+IN_CLUSTER := $(BIN)/python -m scripts.cluster.run
 # Start-up is several times slower without bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test fast lint generate lock templates bench
+.PHONY: help run test fast cluster lint generate lock templates long bench
 .DEFAULT_GOAL := help
 
 help: ## List these targets
@@ -15,10 +16,14 @@ run: $(READY) ## Two SGLang replicas behind the router, until Ctrl-C
 	@exec $(BIN)/python -m scripts.demo
 
 test: lint ## Every check; a tier that this host cannot run is skipped, with the reason
-	$(PYTEST) -m "not long"
+	$(PYTEST) -m "not (long or cluster)"
+	$(IN_CLUSTER) $(PYTEST) -m "cluster and not long"
 
 fast: $(READY) ## The tests that need no other program
-	$(PYTEST) -q -m "not (long or slow or engine or redis or process)"
+	$(PYTEST) -q -m "not (long or slow or engine or redis or process or cluster)"
+
+cluster: $(READY) ## Only the tests on a real Kubernetes; needs root, Debian 12 and micromamba
+	$(IN_CLUSTER) $(PYTEST) -m "cluster and not long"
 
 lint: $(READY) ## ruff, mypy and the import contracts
 	$(BIN)/ruff check
@@ -26,14 +31,20 @@ lint: $(READY) ## ruff, mypy and the import contracts
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-generate: $(READY) ## Rewrite docs/reference.md from the code
-	$(BIN)/python -m scripts.reference >docs/reference.md
+generate: $(READY) ## Rewrite the reference, the CRD, the chart's values and the manifests
+	$(BIN)/python -m scripts.generate
 
 templates: $(READY) ## Compare token ids with real SGLang under all 18 corpus templates
 	$(PYTEST) tests/engine/test_token_ids.py
 
+long: $(READY) ## The long forms: all templates, 200 pods, third-party resources (needs npm)
+	$(PYTEST) -m "long and not cluster"
+	$(IN_CLUSTER) $(PYTEST) -s -m "long and cluster"
+
 bench: $(READY) ## The main figures of docs/benchmarks.md (about an hour)
 	$(BIN)/stoker bench overhead
+	$(BIN)/stoker bench registry
+	$(BIN)/stoker bench rollout
 	$(BIN)/stoker bench compare --routers 1 3 --goodput
 
 lock: $(READY) ## Pin the development environment again

@@ -1,10 +1,18 @@
-"""Print docs/reference.md, from the command's parser and the router's metrics."""
+"""docs/reference.md, from the parser, the metrics, the resource and the chart's values."""
 
 import argparse
+import json
 from collections.abc import Iterator
+from typing import Any
 
+from pydantic import BaseModel
+
+from scripts.chart_values import Values
+from scripts.schemas import fields_of, schema_of
 from stoker_cli.flags import Parser
 from stoker_cli.main import build_parser
+from stoker_operator.metrics import Metrics as OperatorMetrics
+from stoker_operator.resource import Spec, Status
 from stoker_router.metrics import Metrics
 
 _HEAD = """\
@@ -40,17 +48,38 @@ def _lines() -> Iterator[str]:
             default = f" (default: {action.default})" if shown else ""
             yield _row(f"`{' '.join(words).strip()}`", f"{action.help}{default}")
         yield ""
-    yield "## Metrics\n\nAt `/metrics` on the admin port.\n"
-    yield "| Name | Labels | Meaning |\n|---|---|---|"
-    for metric, labels in Metrics().labelled:
-        (family,) = metric.describe()
-        name = family.name + "_total" * (family.type == "counter")
-        yield _row(f"`{name}`", ", ".join(labels), family.documentation)
+    for title, metrics in (("router", Metrics()), ("operator", OperatorMetrics())):
+        yield f"## The {title}'s metrics\n\nAt `/metrics` on its admin port.\n"
+        yield "| Name | Labels | Meaning |\n|---|---|---|"
+        for metric, labels in metrics.labelled:
+            (family,) = metric.describe()
+            name = family.name + "_total" * (family.type == "counter")
+            yield _row(f"`{name}`", ", ".join(labels), family.documentation)
+        yield ""
+    yield "## SchemaRegistry\n\n| Field | Default | Meaning |\n|---|---|---|"
+    yield from _resource_rows("spec", schema_of(Spec))
+    yield from _resource_rows("status", schema_of(Status))
+    yield "\n## Chart values\n\n| Value | Default | Meaning |\n|---|---|---|"
+    for path, meaning, value in fields_of(Values()):
+        default = "" if isinstance(value, BaseModel) else f"`{json.dumps(value)}`"
+        yield _row(
+            f"`{'.'.join(path)}`", default if len(default) < 50 else "in values.yaml", meaning
+        )
+
+
+def _resource_rows(path: str, schema: dict[str, Any]) -> Iterator[str]:
+    if "items" in schema:
+        path, schema = f"{path}[]", schema["items"]
+    for name, part in schema.get("properties", {}).items():
+        if meaning := part.get("description"):
+            is_shown = path.startswith("spec") and part.get("default") not in (None, [], {})
+            default = (
+                f"`{json.dumps(part['default'])}`" if is_shown and "properties" not in part else ""
+            )
+            choices = f" One of {', '.join(part['enum'])}." if "enum" in part else ""
+            yield _row(f"`{path}.{name}`", default, meaning + choices)
+            yield from _resource_rows(f"{path}.{name}", part)
 
 
 def page() -> str:
     return "\n".join(_lines()) + "\n"
-
-
-if __name__ == "__main__":
-    print(page(), end="")

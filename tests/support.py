@@ -159,7 +159,7 @@ class Bed(AsyncExitStack):
         self.session = await self.enter_async_context(aiohttp.ClientSession(connector=connector))
         return self
 
-    async def replicas(self, count=1, keyer=None, **config):
+    async def replicas(self, count=1, keyer=None, at=(), **config):
         defaults = {
             "model": MODEL,
             "tokenizer_path": self.tokenizer_dir,
@@ -172,7 +172,7 @@ class Bed(AsyncExitStack):
             for _ in range(count)
         ]
         for replica in replicas:
-            await replica.start()
+            await replica.start(*at)
             self.push_async_callback(replica.stop)
         return replicas
 

@@ -45,12 +45,25 @@ def register(add: Callable[..., Parser]) -> None:
         metavar="X",
         help="multiplies the requests in a round",
     )
+    rollout = benchmark("rollout", "hit rate while every replica is replaced, cold and warmed")
+    _workload_flags(rollout, replicas=8, by_default="tenants")
+    rollout.add_argument(
+        "--load", type=_POSITIVE, default=0.5, metavar="X", help="share of the fleet's capacity"
+    )
+    benchmark("registry", "start-up time and memory of a router with many schemas").add_argument(
+        "--schemas",
+        nargs="+",
+        action="extend",
+        type=number(int, 0, 100_000),
+        metavar="N",
+        help="counts to try; 0, 1000 and 10000 if not given",
+    )
     _workload_flags(
         benchmark("decision", "time and memory of placement in a large fleet"), replicas=512
     )
 
 
-def _workload_flags(parser: Parser, replicas: int) -> None:
+def _workload_flags(parser: Parser, replicas: int, by_default: str = "all") -> None:
     add = parser.add_argument
     add(
         "--workloads",
@@ -58,7 +71,8 @@ def _workload_flags(parser: Parser, replicas: int) -> None:
         action="extend",
         metavar="NAME|FILE",
         help="tenants, agents, chats, unique, few-shot, forks, retrieval, moving; with --corpus, "
-        "mooncake, coding, tool-calls; or your own JSONL log or Mooncake trace; all if not given",
+        "mooncake, coding, tool-calls; or your own JSONL log or Mooncake trace; "
+        f"{by_default} if not given",
     )
     add("--corpus", type=Path, metavar="DIR", help="the folder of public traces")
     add("--chat-template", type=Path, default=CHAT_TEMPLATE, metavar="FILE", help="Jinja file")

@@ -13,6 +13,8 @@ from stoker_bench import compare as comparison
 from stoker_bench import report
 from stoker_bench.decision import measure_decisions
 from stoker_bench.overhead import CASES, measure
+from stoker_bench.registry import measure_registry
+from stoker_bench.rollout import measure_rollout, seconds_for
 from stoker_bench.routers import FAMILIES, PEERS
 from stoker_bench.scenario import WARM_UP, Setup, build
 from stoker_bench.tables import comparison_tables, overhead_table, print_tables
@@ -34,6 +36,24 @@ def overhead(arguments: Namespace) -> None:
 def decision(arguments: Namespace) -> None:
     arguments.requests = arguments.requests or 30_000
     print_tables([measure_decisions(_setups(arguments))])
+
+
+def registry(arguments: Namespace) -> None:
+    _clean_up_on_sigterm()
+    counts = arguments.schemas or [0, 1000, 10_000]
+    print_tables([measure_registry(counts, arguments.tokenizer_path)])
+
+
+def rollout(arguments: Namespace) -> None:
+    _clean_up_on_sigterm()
+    arguments.workloads = arguments.workloads or ["tenants"]
+    for setup in _setups(arguments):
+        rate = arguments.load * build(setup).saturation
+        requests = arguments.requests or int(rate * seconds_for(arguments.replicas))
+        with progress(2 * requests) as step:
+            sized = replace(setup, size=replace(setup.size, requests=requests))
+            table = measure_rollout(sized, rate, step)
+        print_tables([table])
 
 
 def compare(arguments: Namespace) -> None:

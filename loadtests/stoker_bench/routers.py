@@ -111,7 +111,7 @@ def start_routers(
 
 def _command(contender: Contender) -> list[str]:
     if not contender.is_peer:
-        return [*STOKER, "router", "--policy", contender.policy]
+        return [*STOKER, "router", "--policy", contender.policy, *contender.flags.split()]
     _, module = PEERS[contender.family]
     common = "--log-level warn --prometheus-host 127.0.0.1 --worker-startup-check-interval 1"
     if contender.family == "smg":

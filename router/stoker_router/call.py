@@ -26,6 +26,7 @@ class Call:
     headers: bytes
     body: Body | None = None
     key: Key | None = None
+    adapter: str = ""
     #: The one replica that can answer.
     pinned: str | None = None
     #: The digest of the grammar that constrains its output.

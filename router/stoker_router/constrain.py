@@ -19,7 +19,7 @@ class Constraints:
 
     async def apply(self, shape: Shape, body: Body) -> str | None:
         """The digest of the request's grammar."""
-        digests = [self.inline(grammar) for grammar in inline_grammars(shape, body.fields)]
+        digests = [self.inline(grammar.text) for grammar in inline_grammars(shape, body.fields)]
         if digests or (name := named_schema(shape, body.fields)) is None:
             return digests[0] if digests else None
         _, version = await self.resolve(name)
@@ -28,7 +28,7 @@ class Constraints:
             body.raw = body.edited(filled_in(shape, body.fields, version.kind, grammar))
         except StokerError as error:
             raise RouterError(400, "invalid_schema", str(error)) from None
-        return digest_of(version.grammar) if version.grammar else version.digest
+        return version.grammar_digest
 
     def inline(self, grammar: str) -> str:
         digest = digest_of(grammar)

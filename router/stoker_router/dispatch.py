@@ -11,6 +11,7 @@ from stoker_router.errors import RouterError
 from stoker_router.exchange import Exchange, SilenceError
 from stoker_router.fleet import Fleet
 from stoker_router.grammars import Grammars
+from stoker_router.learner import Learner
 from stoker_router.peers import Peers
 from stoker_router.pool import Target
 from stoker_router.upstream import StaleConnectionError, UnreachableError, UpstreamError
@@ -61,12 +62,18 @@ class Attempt:
 
 class Dispatcher:
     def __init__(
-        self, fleet: Fleet, max_retries: int, peers: Peers | None, grammars: Grammars
+        self,
+        fleet: Fleet,
+        max_retries: int,
+        peers: Peers | None,
+        grammars: Grammars,
+        learner: Learner | None,
     ) -> None:
         self._fleet = fleet
         self._max_retries = max_retries
         self._peers = peers
         self._grammars = grammars
+        self._learner = learner
         self._budget = RetryBudget()
 
     async def open(self, call: Call) -> Attempt:
@@ -94,6 +101,8 @@ class Dispatcher:
             if call.grammar:
                 is_retryable = self._judge_grammar(call.grammar, attempt, is_retryable)
             if call.pinned or not is_retryable:
+                if self._learner and (exchange.has_output or exchange.outcome == 200):
+                    self._learner.served(call, attempt.placement)
                 return attempt
             if isinstance(exchange.error, UnreachableError):
                 self._mark_down(attempt)
@@ -147,7 +156,7 @@ class Dispatcher:
             self._grammars.served(digest)
             target.failed_grammars.pop(digest, None)
         elif type(exchange.error) is UpstreamError:
-            if target.worker.name in self._fleet.monitors:  # else it was removed on purpose
+            if not target.worker.is_leaving:
                 self._grammars.crashed(digest, target.worker.name)
             return is_retryable and not self._grammars.is_quarantined(digest)
         elif exchange.outcome == 400 and _COMPILE_FAILED.search(said := exchange.held()):
@@ -159,7 +168,8 @@ class Dispatcher:
         return is_retryable
 
     def _mark_down(self, attempt: Attempt) -> None:
-        if monitor := self._fleet.monitors.get(attempt.target.worker.name):
+        worker = attempt.target.worker
+        if (monitor := self._fleet.monitors.get(worker.name)) and monitor.worker is worker:
             monitor.mark_down(str(attempt.exchange.error))
 
     def _place(self, call: Call, tried: list[str]) -> Attempt | None:

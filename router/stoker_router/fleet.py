@@ -2,15 +2,18 @@
 
 import asyncio
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
+from stoker.gossip import Warmed
+from stoker.tasks import Tasks
 from stoker_router.errors import RouterError
 from stoker_router.keyers import Keyers
 from stoker_router.metrics import Metrics
 from stoker_router.monitor import Monitor
 from stoker_router.pool import Pool
 from stoker_router.settings import Settings
-from stoker_router.tasks import Tasks
+from stoker_router.warmed import RecentlyWarmed
 from stoker_router.worker import Identity, Worker
 
 # A replica is worth more with its tokenizer, but not worth waiting for a slow download.
@@ -21,41 +24,55 @@ class Fleet:
     def __init__(self, settings: Settings, metrics: Metrics, keyers: Keyers) -> None:
         self.pools: dict[str, Pool] = {}
         self.monitors: dict[str, Monitor] = {}
-        #: Set once every worker has been asked and one has answered.
+        #: Set once the workers' addresses are known.
+        self.listed = asyncio.Event()
+        #: Set once every worker has been asked and, of those given by flag, one has answered.
         self.discovered = asyncio.Event()
         self._settings = settings
         self._metrics = metrics
         self._keyers = keyers
         self._tasks = Tasks()
-        self._watchers: dict[str, Tasks] = {}
+        self._watchers: dict[str, list[asyncio.Task[None]]] = {}
+        self._retiring: set[Monitor] = set()
+        self._warmed = RecentlyWarmed()
 
     def start(self) -> None:
         for url in dict.fromkeys(url.rstrip("/") for url in self._settings.worker_urls):
             self.add(url, url)
+            self.listed.set()
         self._tasks.start(self._tend())
         self._tasks.start(self._await_discovery())
 
     async def stop(self) -> None:
         await self._tasks.stop()
-        for name in list(self.monitors):
-            await self.remove(name)
+        for monitor in [*self.monitors.values(), *self._retiring]:
+            monitor.leave()
+            await monitor.worker.close()
+        while self.pools:
+            await self.pools.popitem()[1].close()
 
     def add(self, name: str, url: str) -> None:
         worker = Worker(name, url, self._settings.api_key)
         monitor = self.monitors[name] = Monitor(worker, self._settings, self._pool_for)
-        watchers = self._watchers[name] = Tasks()
-        watchers.start(monitor.probe_forever())
-        watchers.start(monitor.test_when_in_doubt())
+        watching = monitor.probe_forever(), monitor.test_when_in_doubt()
+        self._watchers[name] = [self._tasks.start(work) for work in watching]
 
-    async def remove(self, name: str) -> None:
+    def remove(self, name: str) -> None:
         """Its open requests finish."""
         monitor = self.monitors.pop(name)
-        await self._watchers.pop(name).stop()
+        probing, testing = self._watchers.pop(name)
+        probing.cancel()
         monitor.leave()
-        await monitor.worker.close()
-        if not self.monitors:
-            while self.pools:
-                await self.pools.popitem()[1].close()
+        monitor.probed.set()
+        self._retiring.add(monitor)
+        self._tasks.start(self._retire(monitor, testing))
+
+    def note_warmed(self, warmed: Warmed) -> None:
+        self._warmed.add(warmed, monotonic())
+        for pool in self.pools.values():
+            if target := pool.targets.get(warmed.replica):
+                for prefix in warmed.prefixes:
+                    pool.placer.index.record(target.replica.bit, prefix)
 
     @property
     def can_serve(self) -> bool:
@@ -92,7 +109,9 @@ class Fleet:
     async def _pool_for(self, identity: Identity) -> Pool:
         model = identity.info.served_model_name
         if model not in self.pools:
-            self.pools[model] = Pool(identity, self._settings, self._metrics, self._keyers)
+            self.pools[model] = Pool(
+                identity, self._settings, self._metrics, self._keyers, self._warmed
+            )
         pool = self.pools[model]
         if not pool.targets:
             with suppress(TimeoutError):
@@ -101,16 +120,28 @@ class Fleet:
         return pool
 
     async def _await_discovery(self) -> None:
+        await self.listed.wait()
         for monitor in list(self.monitors.values()):
             await monitor.probed.wait()
-        while not self.can_serve:  # noqa: ASYNC110
+        # In a cluster, a router must be able to turn ready before any engine has.
+        while self._settings.worker_urls and not self.can_serve:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         self.discovered.set()
 
-    async def _tend(self) -> None:
+    async def _retire(self, monitor: Monitor, testing: asyncio.Task[None]) -> None:
+        """A pod that has gone may never close its connections, so their limits stay in force."""
         while True:
             await asyncio.sleep(self._settings.health_check_interval_secs)
-            for monitor in self.monitors.values():
+            if not monitor.worker.exchanges:
+                break
+        testing.cancel()
+        await monitor.worker.close()
+        self._retiring.discard(monitor)
+
+    async def _tend(self) -> None:
+        while True:
+            await asyncio.sleep(seconds := self._settings.health_check_interval_secs)
+            for monitor in (*self.monitors.values(), *self._retiring):
                 monitor.enforce_time_limits()
             for pool in self.pools.values():
-                pool.placer.learn()
+                pool.tend(seconds)

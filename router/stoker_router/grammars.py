@@ -1,18 +1,12 @@
 """Keep a grammar that kills engines away from the rest of them."""
 
 import asyncio
-import logging
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from time import time
 
-from stoker.registry.records import Record, RegistryError, with_crash
-from stoker.registry.service import Registry
+from stoker.registry.quarantine import Quarantine
 from stoker_router.errors import RouterError
-from stoker_router.tasks import Tasks
-
-log = logging.getLogger(__name__)
 
 _REMEMBERED = 20_000
 _MOST_COUNTED = 2000
@@ -22,15 +16,12 @@ _FIRST_TRY_SECONDS = 2.0
 class Grammars:
     """Grammars go by digest. Their text is not kept."""
 
-    def __init__(self, registry: Registry, tasks: Tasks) -> None:
+    def __init__(self, quarantine: Quarantine) -> None:
         #: Recent requests for each inline grammar, which tells what is worth warming.
         self.inline_uses: Counter[str] = Counter()
-        self._registry = registry
-        self._tasks = tasks
+        self._quarantine = quarantine
         self._proven: OrderedDict[str, None] = OrderedDict()
         self._first_tries: dict[str, asyncio.Event] = {}
-        #: Crashes that the registry has not taken yet.
-        self._unsaved: dict[str, Record] = {}
 
     def count_inline(self, digest: str) -> None:
         self.inline_uses[digest] += 1
@@ -39,7 +30,7 @@ class Grammars:
             self.inline_uses = Counter({digest: uses // 2 for digest, uses in kept if uses > 1})
 
     def is_quarantined(self, digest: str) -> bool:
-        return self._crashes(digest).is_quarantined
+        return self._quarantine.of(digest).is_quarantined
 
     @asynccontextmanager
     async def admitted(self, digest: str) -> AsyncIterator[None]:
@@ -70,22 +61,5 @@ class Grammars:
             self._proven.popitem(last=False)
 
     def crashed(self, digest: str, worker: str) -> None:
-        if digest in self._proven:
-            return
-        log.warning("worker %s died with the schema %s in flight", worker, digest)
-        if digest not in self._unsaved:
-            self._tasks.start(self._save(digest))
-        self._unsaved[digest] = with_crash(self._crashes(digest), worker, int(time()))
-
-    def _crashes(self, digest: str) -> Record:
-        return self._unsaved.get(digest) or self._registry.crashes(digest)
-
-    async def _save(self, digest: str) -> None:
-        while record := self._unsaved.get(digest):
-            try:
-                await self._registry.note_crashes(digest, record.crashes)
-            except RegistryError:
-                await asyncio.sleep(1)
-                continue
-            if self._unsaved[digest] is record:
-                del self._unsaved[digest]
+        if digest not in self._proven:
+            self._quarantine.crashed(digest, worker)

@@ -22,7 +22,6 @@ T = TypeVar("T")
 _INLINE_BYTES = 128 * 1024
 _INLINE_CONTAINERS = 512
 _INLINE_BATCH = 64
-_RENDERED = (Shape.CHAT, Shape.MESSAGES, Shape.RESPONSES)
 
 
 class Intake:
@@ -50,6 +49,7 @@ class Intake:
         pool, adapter = self._fleet.resolve(fields.get("model"))
         call = self._call(api, pool, request, api.path)
         call.set_body(body)
+        call.adapter = adapter
         if api is RESPONSES and (previous := fields.get("previous_response_id")) is not None:
             call.pool, call.pinned = self._holder_of(previous, 400)
         elif not api.computes:
@@ -106,6 +106,5 @@ def _key(pool: Pool, shape: Shape, fields: dict[str, Any], adapter: str) -> Key 
         # The engine decides what is valid. The error may quote the prompt, so it is only counted.
         pool.keys_counted("none").inc()
         return None
-    exact = keyer.encoder.has_tokenizer and (keyer.has_template or shape not in _RENDERED)
-    pool.keys_counted("tokens" if exact else "text").inc()
+    pool.keys_counted("tokens" if keyer.is_exact(shape) else "text").inc()
     return key

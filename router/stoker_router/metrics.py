@@ -53,6 +53,12 @@ class Metrics:
         self.labelled.append((self.first_token, _OF_REPLICA))
         self.up = gauge("replica_up", "1 while the replica gets traffic.", *_OF_REPLICA)
         self.in_flight = gauge("in_flight", "This router's open requests there.", *_OF_REPLICA)
+        self.demand = gauge(
+            "demand_requests",
+            "This router's open requests, smoothed over 15 s. Scale a pool on the sum.",
+            "model",
+            "pool",
+        )
         self.index_blocks = gauge("index_blocks", "Blocks in the cache index.", "model")
         self.kv_batches = counter(
             "kv_event_batches",

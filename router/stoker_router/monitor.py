@@ -30,9 +30,18 @@ class Monitor:
         self._pool_for = pool_for
         self._targets: list[Target] = []
         self._problem: str | None = "has not answered yet"
-        self._generates = True
+        self._generates = self._is_admitted = True
         self._missed_probes = self._probes = 0
         self._work_done: dict[int, float] = {}
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._generates and not self._problem
+
+    def admit(self, is_admitted: bool) -> None:
+        if is_admitted != self._is_admitted:
+            self._is_admitted = is_admitted
+            self._publish()
 
     def mark_down(self, problem: str) -> None:
         """Until the next probe that succeeds."""
@@ -151,4 +160,4 @@ class Monitor:
     def _publish(self) -> None:
         for target in self._targets:
             assert self.pool
-            self.pool.placer.set_usable(target.replica.name, self._generates and not self._problem)
+            self.pool.placer.set_usable(target.replica.name, self.is_healthy and self._is_admitted)

@@ -6,7 +6,6 @@ No request waits on any of this. Messages are published and never stored.
 import asyncio
 import logging
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -14,7 +13,10 @@ import msgspec
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
+from stoker import gossip
+from stoker.gossip import CatchUp, Memory, Message, News, ReplicaId, Warmed
 from stoker.prompts.blocks import Key
+from stoker.tasks import wait_for
 from stoker_router.fleet import Fleet
 
 log = logging.getLogger(__name__)
@@ -24,31 +26,6 @@ _HEARTBEAT_SECONDS = 1.0
 _GONE_SECONDS = 3.0
 _MOST_UNSENT = 10_000
 _PEERS_ASKED = 2
-
-ReplicaId = tuple[str, str]  # model and replica
-
-
-class News(msgspec.Struct, tag=True):
-    router: str
-    placed: list[tuple[ReplicaId, Key]]
-    #: Requests in flight and tokens queued: what has changed, or in a heartbeat, everything.
-    loads: dict[ReplicaId, tuple[int, int]]
-    is_heartbeat: bool
-
-
-class CatchUp(msgspec.Struct, tag=True):
-    """Asks a router for all that it knows."""
-
-    router: str
-
-
-class Memory(msgspec.Struct, tag=True):
-    model: str
-    shares: dict[int, float] = {}
-    caches: dict[str, tuple[list[int], list[int]]] = {}
-
-
-_MESSAGE = msgspec.msgpack.Decoder(News | CatchUp | Memory)
 
 
 @dataclass(slots=True)
@@ -62,8 +39,7 @@ class Peers:
         self._redis = redis
         self._fleet = fleet
         self._name = os.urandom(8).hex()
-        # Channels span all of a server's databases, so the number keeps installations apart.
-        self._channel = f"stoker:routers:v1:{redis.connection_pool.connection_kwargs.get('db', 0)}"
+        self._channel = gossip.channel(redis)
         self._peers: dict[str, _Peer] = {}
         self._unsent: list[tuple[ReplicaId, Key]] = []
         self._sent_loads: dict[ReplicaId, tuple[int, int]] = {}
@@ -116,10 +92,7 @@ class Peers:
 
     async def _speak(self) -> None:
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._heartbeat_due - monotonic()):
-                    await self._changed.wait()
-            self._changed.clear()
+            await wait_for(self._changed, self._heartbeat_due - monotonic())
             await self._publish(self._news())
             await asyncio.sleep(_BATCH_SECONDS)
 
@@ -143,13 +116,15 @@ class Peers:
 
     async def _hear(self, data: bytes) -> None:
         try:
-            message = _MESSAGE.decode(data)
+            message = gossip.decode(data)
         except msgspec.DecodeError:
             return
         if isinstance(message, CatchUp):
             self._askers.put_nowait(message.router)
         elif isinstance(message, Memory):
             self._remember(message)
+        elif isinstance(message, Warmed):
+            self._fleet.note_warmed(message)
         elif message.router != self._name:
             is_new = message.router not in self._peers
             self._take_news(message)
@@ -197,7 +172,7 @@ class Peers:
                 if (replica := pool.placer.replicas.get(name)) and len(blocks) == len(sizes):
                     pool.placer.index.restore(replica.bit, blocks, sizes)
 
-    async def _publish(self, message: News | CatchUp | Memory, to: str | None = None) -> None:
+    async def _publish(self, message: Message, to: str | None = None) -> None:
         channel = f"{self._channel}:{to}" if to else self._channel
         async with asyncio.timeout(_GONE_SECONDS):
-            await self._redis.publish(channel, msgspec.msgpack.encode(message))
+            await self._redis.publish(channel, gossip.encode(message))

@@ -3,23 +3,27 @@
 import asyncio
 import logging
 from dataclasses import dataclass, field
+from time import monotonic
 
 from stoker.errors import StokerError
+from stoker.hot.store import scope_of
 from stoker.placement.mirror import CacheMirror
 from stoker.placement.placer import Placer, Replica
 from stoker.prompts.loading import ModelFiles
+from stoker.tasks import Tasks, in_daemon_thread
 from stoker.wire.reports import ServerInfo
 from stoker_router.keyers import Keyers
 from stoker_router.kv_follower import KvFollower
 from stoker_router.metrics import Metrics, ReplicaMetrics, children
 from stoker_router.settings import Settings
-from stoker_router.tasks import Tasks, in_daemon_thread
+from stoker_router.warmed import RecentlyWarmed
 from stoker_router.worker import Identity, Worker
 
 log = logging.getLogger(__name__)
 
 _UNKNOWN_CACHE_TOKENS = 500_000
 _TOKENIZER_RETRY_SECONDS = 300
+_DEMAND_SECONDS = 15
 
 
 @dataclass(slots=True, eq=False)
@@ -37,30 +41,60 @@ class Target:
 
 
 class Pool:
-    def __init__(self, identity: Identity, settings: Settings, metrics: Metrics, keyers: Keyers):
+    def __init__(
+        self,
+        identity: Identity,
+        settings: Settings,
+        metrics: Metrics,
+        keyers: Keyers,
+        warmed: RecentlyWarmed,
+    ):
         self.model = identity.info.served_model_name
         self.identity = identity
         self.placer = Placer(settings.policy, settings.max_index_blocks)
         self.keyer = ModelFiles().keyer()
         #: Set once the tokenizer has loaded, or has failed to.
         self.keyer_settled = asyncio.Event()
+        #: Where what is learned with this tokenizer is kept; empty while there is none.
+        self.hot_scope = ""
+        self._demand: dict[str, float] = {}
         self.targets: dict[str, Target] = {}
         self.keys_counted = children(metrics.keys, [self.model])
         self._metrics = metrics
         self._mirror_budget = settings.max_index_blocks
         self._tasks = Tasks()
-        self._tasks.start(self._load_keyer(keyers, identity.info))
+        self._keyers = keyers
+        self._warmed = warmed
+        self._keyed_like = identity.info
+        self._loading = self._tasks.start(self._load_keyer(identity.info))
         metrics.watch_model(self.model, self.placer)
 
+    def tend(self, seconds: float) -> None:
+        """Call every `seconds`."""
+        self.placer.learn()
+        in_flight = dict.fromkeys(self._demand, 0)
+        for target in self.targets.values():
+            group = target.worker.group
+            in_flight[group] = in_flight.get(group, 0) + target.replica.own_active
+        for group, now in in_flight.items():
+            before = self._demand.get(group, 0.0)
+            self._demand[group] = before + (now - before) * min(seconds / _DEMAND_SECONDS, 1)
+            self._metrics.demand.labels(self.model, group).set(self._demand[group])
+
     def join(self, worker: Worker, info: ServerInfo) -> list[Target]:
+        if _key_sources(info) != _key_sources(self._keyed_like):  # a rollout has changed them
+            self._keyed_like = info
+            self._loading.cancel()
+            self._loading = self._tasks.start(self._load_keyer(info))
         joined = []
-        for rank in range(info.dp_size) if info.dp_size > 1 else [None]:
-            name = worker.name if rank is None else f"{worker.name}@{rank}"
+        for name, rank in info.replicas(worker.name).items():
             replica = self.placer.add(name, info.max_total_num_tokens or _UNKNOWN_CACHE_TOKENS)
             metrics = ReplicaMetrics(self._metrics, self.model, replica)
             target = Target(worker, rank, replica, metrics, info.enable_cache_report)
             self.targets[name] = target
             joined.append(target)
+            for prefix in self._warmed.of(name, monotonic()):
+                self.placer.index.record(replica.bit, prefix)
             if info.kv_events:
                 target.mirror = CacheMirror(self.placer.index, replica, self.model)
                 follower = KvFollower(
@@ -84,13 +118,18 @@ class Pool:
         self._metrics.forget(model=self.model)
         await self._tasks.stop()
 
-    async def _load_keyer(self, keyers: Keyers, info: ServerInfo) -> None:
+    async def _load_keyer(self, info: ServerInfo) -> None:
         while True:
             try:
-                self.keyer = await in_daemon_thread(keyers.for_engine, info)
+                self.keyer = await in_daemon_thread(self._keyers.for_engine, info)
+                self.hot_scope = scope_of(info)
                 return
             except StokerError as error:
                 log.warning("%s is keyed by text; give --tokenizer-path: %s", self.model, error)
             finally:
                 self.keyer_settled.set()
             await asyncio.sleep(_TOKENIZER_RETRY_SECONDS)
+
+
+def _key_sources(info: ServerInfo) -> object:
+    return scope_of(info), info.chat_template, info.default_chat_template_kwargs

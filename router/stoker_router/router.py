@@ -1,17 +1,16 @@
 """One router: its parts put together, started and stopped."""
 
 import asyncio
-import os
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack
 from time import monotonic
 from typing import Self
 
-from aiohttp import web
-
-from stoker.errors import StokerError
+from stoker.hot.store import HotStore
 from stoker.redis import connect, disconnect
+from stoker.registry.quarantine import Quarantine
 from stoker.registry.service import Registry
+from stoker.service import binding, serving
+from stoker.tasks import Tasks
 from stoker_router.admin import Admin
 from stoker_router.constrain import Constraints
 from stoker_router.dispatch import Dispatcher
@@ -19,11 +18,11 @@ from stoker_router.fleet import Fleet
 from stoker_router.grammars import Grammars
 from stoker_router.intake import Intake
 from stoker_router.keyers import Keyers
+from stoker_router.learner import Learner
 from stoker_router.metrics import Metrics
 from stoker_router.peers import Peers
 from stoker_router.routes import ClientRoutes
 from stoker_router.settings import Settings
-from stoker_router.tasks import Tasks
 
 
 class Router:
@@ -44,9 +43,14 @@ class Router:
             settings.xgrammar_python,
             settings.max_schema_size,
         )
-        grammars = Grammars(registry, self._tasks)
+        grammars = Grammars(Quarantine(registry, self._tasks))
         constraints = Constraints(registry, grammars, settings.registered_schemas_only)
-        dispatcher = Dispatcher(self.fleet, settings.retry_max_retries, self.peers, grammars)
+        self._learner = None
+        if self._redis and settings.learn:
+            self._learner = Learner(HotStore(self._redis), settings)
+        dispatcher = Dispatcher(
+            self.fleet, settings.retry_max_retries, self.peers, grammars, self._learner
+        )
         self.front = ClientRoutes(
             settings, self.fleet, self._intake, dispatcher, self.metrics, registry, constraints
         ).front
@@ -65,6 +69,10 @@ class Router:
             parts.push_async_callback(self.registry.close)
             parts.push_async_callback(self._tasks.stop)
             self._tasks.start(self.registry.copy.follow())
+            if self._learner:
+                self._tasks.start(self._learner.save_forever())
+            if self.settings.service_discovery:
+                await self._discover_pods(parts)
             await self._open_admin_port(parts)
             await self._open_client_port(parts)
             self._parts = parts.pop_all()
@@ -86,17 +94,28 @@ class Router:
         has_looked = self.fleet.discovered.is_set() and self.registry.copy.settled.is_set()
         return has_looked and not self.front.draining
 
+    async def _discover_pods(self, parts: AsyncExitStack) -> None:
+        # The client takes 20 MiB, which a router outside Kubernetes is spared.
+        from stoker.kube.api import Kube
+        from stoker_router.discovery import Discovery
+
+        kube = await Kube.connect(self.settings.service_discovery_namespace)
+        parts.push_async_callback(kube.close)
+        parts.push_async_callback(self._tasks.stop)
+        discovery = Discovery(kube, self.settings, self.fleet)
+        self._tasks.start(discovery.pods.follow())
+        self._tasks.start(discovery.run())
+
     async def _open_admin_port(self, parts: AsyncExitStack) -> None:
-        runner = web.AppRunner(self._admin.application, access_log=None, shutdown_timeout=1)
-        await runner.setup()
-        parts.push_async_callback(runner.cleanup)
-        with self._binding(self.settings.prometheus_port) as address:
-            await web.TCPSite(runner, *address).start()
-        self.admin_port = runner.addresses[0][1]
+        address = self.settings.host, self.settings.prometheus_port
+        self.admin_port = await parts.enter_async_context(
+            serving(self._admin.application, *address)
+        )
 
     async def _open_client_port(self, parts: AsyncExitStack) -> None:
         loop = asyncio.get_running_loop()
-        with self._binding(self.settings.port) as address:
+        address = self.settings.host, self.settings.port
+        with binding(*address):
             self._server = await loop.create_server(self.front.new_client, *address, backlog=4096)
         parts.push_async_callback(self.front.close)
         parts.callback(self._server.close)
@@ -107,11 +126,3 @@ class Router:
         while True:
             await asyncio.sleep(5)
             self.front.drop_silent(monotonic())
-
-    @contextmanager
-    def _binding(self, port: int) -> Iterator[tuple[str, int]]:
-        try:
-            yield self.settings.host, port
-        except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise StokerError(f"cannot listen on {self.settings.host}:{port}: {reason}") from None

@@ -3,17 +3,13 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import sys
-from contextlib import suppress
 
-import prometheus_client
 import tokenizers
 import uvloop
-from aiohttp.http import HttpProcessingError
-from aiohttp.web import RequestPayloadError
 
+from stoker.service import configure_reporting, raise_file_limit
 from stoker_router.router import Router
 from stoker_router.settings import Settings
 
@@ -21,18 +17,12 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("stoker", "stoker_router"):
-        logging.getLogger(package).setLevel(settings.log_level.upper())
-    logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
-    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    configure_reporting(settings.log_level)
     # Threads of its own would spin for CPU that the event loop needs.
     tokenizers.set_max_threads(1)
     # A thread that renders a large prompt hands the interpreter back this often.
     sys.setswitchinterval(0.001)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     router = Router(settings)
     gc.freeze()
     gc.set_threshold(20_000)
@@ -55,9 +45,3 @@ async def _run(router: Router) -> None:
         await asyncio.wait([drained, impatient], return_when=asyncio.FIRST_COMPLETED)
         drained.cancel()
         impatient.cancel()
-
-
-def _quotes_no_request(record: logging.LogRecord) -> bool:
-    """aiohttp logs malformed HTTP with the bytes at fault, which may be a key or a prompt."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | RequestPayloadError)

@@ -1,104 +1,102 @@
 """The router's settings. The command's flags, variables and reference page are made from these."""
 
-from dataclasses import dataclass, field
-from typing import Any
-from urllib.parse import urlsplit
+import re
+from dataclasses import dataclass
 
 from stoker.errors import StokerError
 from stoker.placement.choice import Policy
 from stoker.placement.index import DEFAULT_MAX_BLOCKS
 from stoker.schemas.text import MAX_BYTES
-
-
-def _flag(default: Any, text: str, metavar: str, *, least: float = 0, most: float = 2**63) -> Any:
-    about = {"help": text, "metavar": metavar, "range": (least, most)}
-    return field(default=default, metadata=about, repr=metavar not in ("KEY", "URL"))
+from stoker.settings import check_keys, check_log_level, check_worker_url, flag
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    host: str = _flag("127.0.0.1", "address for both ports", "HOST")
-    port: int = _flag(30000, "client port", "PORT", most=65535)
-    prometheus_port: int = _flag(29000, "admin port: metrics and probes", "PORT", most=65535)
-    worker_urls: tuple[str, ...] = _flag((), "the SGLang servers", "URL")
-    tokenizer_path: tuple[str, ...] = _flag(
+    host: str = flag("127.0.0.1", "address for both ports", "HOST")
+    port: int = flag(30000, "client port", "PORT", most=65535)
+    prometheus_port: int = flag(29000, "admin port: metrics and probes", "PORT", most=65535)
+    worker_urls: tuple[str, ...] = flag((), "the SGLang servers", "URL")
+    service_discovery: bool = flag(False, "find the servers among Kubernetes pods", "")
+    selector: tuple[str, ...] = flag((), "the pods' labels", "KEY=VALUE")
+    service_discovery_namespace: str | None = flag(None, "by default the router's own", "NAME")
+    service_discovery_port: int = flag(30000, "the pods' port", "PORT", least=1, most=65535)
+    warm_deadline_secs: float = flag(
+        180.0, "admit a pod cold when only its gate has held it back this long", "SECONDS"
+    )
+    tokenizer_path: tuple[str, ...] = flag(
         (), "folder or Hub id; by default what the replicas report", "[MODEL=]PATH"
     )
-    chat_template: tuple[str, ...] = _flag(
+    chat_template: tuple[str, ...] = flag(
         (), "Jinja file; by default what the replicas report", "[MODEL=]FILE"
     )
-    policy: Policy = _flag(  # noqa: RUF009
+    policy: Policy = flag(  # noqa: RUF009
         Policy.PREFIX, "prefix (or cache_aware), round_robin or least_load", "POLICY"
     )
-    redis_url: str | None = _flag(
+    redis_url: str | None = flag(
         None, "keep the registry there, and share load and placements", "URL"
     )
-    schemas_dir: str | None = _flag(
+    schemas_dir: str | None = flag(
         None,
         "keep the registry in this folder; without Redis, ~/.local/share/stoker/registry",
         "DIR",
     )
-    registered_schemas_only: bool = _flag(
-        False, "refuse inline schemas that are not registered", ""
-    )
-    xgrammar_python: str | None = _flag(
+    registered_schemas_only: bool = flag(False, "refuse inline schemas that are not registered", "")
+    xgrammar_python: str | None = flag(
         None, "tries each new schema; by default this Python, if it has xgrammar", "PROGRAM"
     )
-    api_key: str | None = _flag(
+    learn: bool = flag(
+        False, "keep hot prefixes, schemas and tools in Redis for warming; stores users' text", ""
+    )
+    learn_expiry_secs: float = flag(3600.0, "drop an item unused this long", "SECONDS", least=1)
+    learn_max_bytes: int = flag(16 * 2**20, "cap on each model's items", "BYTES", least=1)
+    api_key: str | None = flag(
         None, "sent to the engines; clients need it too, unless they have their own", "KEY"
     )
-    client_key: tuple[str, ...] = _flag((), "keys that clients may use", "KEY")
-    admin_token: str | None = _flag(None, "for registry writes; needed off loopback", "KEY")
-    max_schema_size: int = _flag(
+    client_key: tuple[str, ...] = flag((), "keys that clients may use", "KEY")
+    admin_token: str | None = flag(None, "for registry writes; needed off loopback", "KEY")
+    max_schema_size: int = flag(
         MAX_BYTES, "largest schema or prefix", "BYTES", least=1, most=8 * 2**20
     )
-    max_payload_size: int = _flag(64 * 2**20, "largest request body", "BYTES", least=1)
-    max_index_blocks: int = _flag(
+    max_payload_size: int = flag(64 * 2**20, "largest request body", "BYTES", least=1)
+    max_index_blocks: int = flag(
         DEFAULT_MAX_BLOCKS, "cap on each model's cache index, about 200 bytes a block", "N", least=1
     )
-    retry_max_retries: int = _flag(2, "other replicas to try before any output", "N")
-    request_timeout_secs: float = _flag(
+    retry_max_retries: int = flag(2, "other replicas to try before any output", "N")
+    request_timeout_secs: float = flag(
         1800.0, "longest wait for the first output or a whole answer", "SECONDS", least=0.01
     )
-    idle_timeout_secs: float = _flag(
+    idle_timeout_secs: float = flag(
         300.0, "longest silence in a stream that has begun", "SECONDS", least=0.01
     )
-    stall_timeout_secs: float = _flag(
+    stall_timeout_secs: float = flag(
         30.0, "test a replica that has work and shows no progress this long", "SECONDS", least=0.01
     )
-    health_check_interval_secs: float = _flag(
+    health_check_interval_secs: float = flag(
         1.0, "how often to read readiness and load", "SECONDS", least=0.01
     )
-    health_check_timeout_secs: float = _flag(5.0, "limit on each such read", "SECONDS", least=0.01)
-    shutdown_delay_secs: float = _flag(5.0, "keep taking requests after SIGTERM", "SECONDS")
-    shutdown_grace_period_secs: float = _flag(180.0, "then wait for open requests", "SECONDS")
-    log_level: str = _flag("info", "debug, info, warn or error", "LEVEL")
+    health_check_timeout_secs: float = flag(5.0, "limit on each such read", "SECONDS", least=0.01)
+    shutdown_delay_secs: float = flag(5.0, "keep taking requests after SIGTERM", "SECONDS")
+    shutdown_grace_period_secs: float = flag(180.0, "then wait for open requests", "SECONDS")
+    log_level: str = flag("info", "debug, info, warn or error", "LEVEL")
 
     def __post_init__(self) -> None:
-        if not self.worker_urls:
-            raise StokerError("no workers: give --worker-urls")
+        if bool(self.worker_urls) == self.service_discovery:
+            problem = "two sources of workers" if self.worker_urls else "no workers"
+            raise StokerError(f"{problem}: give --worker-urls or --service-discovery")
+        if self.service_discovery and not self.selector:
+            raise StokerError("--service-discovery needs --selector, such as app=sglang")
+        for term in self.selector:
+            if not re.fullmatch(r"[\w./-]+=[\w.-]*", term, re.ASCII):
+                raise StokerError(f"--selector takes labels as KEY=VALUE, which {term!r} is not")
+        if self.learn and not self.redis_url:
+            raise StokerError("--learn needs --redis-url, where what is learned is kept")
         for url in self.worker_urls:
-            _check_worker_url(url)
-        if self.log_level.lower() not in ("debug", "info", "warn", "warning", "error"):
-            raise StokerError(f"--log-level is debug, info, warn or error, not {self.log_level!r}")
-        for key in filter(None, (self.api_key, self.admin_token, *self.client_key)):
-            if not (key.isascii() and key.isprintable()) or key != key.strip():
-                raise StokerError("a key must be printable ASCII, with no space at either end")
+            check_worker_url(url)
+        check_log_level(self.log_level)
+        check_keys(self.api_key, self.admin_token, *self.client_key)
 
 
 def by_model(values: tuple[str, ...]) -> dict[str | None, str]:
     """Split `MODEL=VALUE` words. A bare value is for every other model, and goes under None."""
     pairs = (value.rpartition("=") for value in values)
     return {model or None: value for model, _, value in pairs}
-
-
-def _check_worker_url(url: str) -> None:
-    if "@" in url:
-        raise StokerError("a worker URL cannot hold a password: give --api-key")
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or not url.isascii() or parts.query or parts.fragment:
-        raise StokerError(f"a worker URL has the form http://HOST:PORT, which {url!r} has not")

@@ -43,6 +43,10 @@ class Worker:
         #: When it last finished an answer, ran a batch, or had nothing to do.
         self.progress_at = monotonic()
         self.failures_in_a_row = 0
+        #: Its pod is being deleted or evicted, so no request is to blame if it dies.
+        self.is_leaving = False
+        #: The workload that it belongs to, which is scaled as one.
+        self.group = ""
         self._aborts: set[asyncio.Task[None]] = set()
 
     def silent_for(self) -> float:

@@ -79,7 +79,10 @@ def test_help_loads_no_heavy_library():
     assert not {"aiohttp", "tokenizers", "redis", "rich", "jinja2", "pydantic"} & set(loaded)
 
 
-def test_the_reference_page_is_current(pytestconfig):
-    from scripts.reference import page
+def test_generated_files_are_current(pytestconfig):
+    from scripts.generate import from_code
 
-    assert (pytestconfig.rootpath / "docs/reference.md").read_text() == page(), "run make generate"
+    stale = [
+        n for n, text in from_code().items() if (pytestconfig.rootpath / n).read_text() != text
+    ]
+    assert stale == [], "run make generate"

@@ -13,7 +13,10 @@ properties:
 
   7: {title: é}
 """
-JSON = '{"type": "object", "properties": ' '{"on": {"enum": ["yes", "no", "2024-01-01", 1000.0, null]}, "7": {"title": "é"}}}'
+JSON = (
+    '{"type": "object", "properties": '
+    '{"on": {"enum": ["yes", "no", "2024-01-01", 1000.0, null]}, "7": {"title": "é"}}}'
+)
 
 
 @pytest.fixture

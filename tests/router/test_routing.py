@@ -136,7 +136,7 @@ async def test_series_stay_bounded_and_leave_with_their_replica(bed):
         await served.post(chat(model=f"model-{number}"))
         await served.get(f"/path-{number}")
     assert len((await served.admin.get("/metrics")).body.splitlines()) == lines
-    await served.router.fleet.remove(gone.url)
+    served.router.fleet.remove(gone.url)
     assert f'"{gone.url}"'.encode() not in (await served.admin.get("/metrics")).body
 
 

@@ -13,9 +13,9 @@ from stoker.registry.api import answer
 from stoker.registry.records import RegistryError
 from stoker.registry.service import Registry
 from stoker.screening.screener import Screener
+from stoker.tasks import Tasks
 from stoker_bench.processes import Process, free_ports
 from stoker_bench.redis_server import RedisServer
-from stoker_router.tasks import Tasks
 from tests.schemas.models import INTEGER, STRING, closed
 from tests.support import until
 

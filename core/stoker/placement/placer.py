@@ -55,6 +55,7 @@ class Placement:
     queued: int
     #: When the last of the predicted blocks had been used, for `CacheIndex.found_evicted`.
     last_use: int = 0
+    opens_conversation: bool = False
 
 
 class Placer:
@@ -111,6 +112,7 @@ class Placer:
             return None
         turn = next(self._turns)
         predicted = last_use = 0
+        opens = False
         if key and self.policy is Policy.PREFIX:
             answer = self._answer if answer_limit is None else min(self._answer, answer_limit)
             path = key.path()
@@ -119,12 +121,11 @@ class Placer:
                 last_use = self.index.last_use(replica.bit, key.blocks[depth - 1])
             self._reuse += (predicted / max(key.tokens, 1) - self._reuse) / 256
             self.index.record(replica.bit, key)
-            if not avoid:
-                self.shares.observe(path, key.tokens)
+            opens = not avoid and self.shares.observe(path, key.tokens)
         else:
             replica, reason = self._without_key(list(usable.values()), turn)
         placement = Placement(
-            replica, reason, predicted, key.tokens - predicted if key else 0, last_use
+            replica, reason, predicted, key.tokens - predicted if key else 0, last_use, opens
         )
         replica.add_load(1, placement.queued)
         if not streams and placement.queued:

@@ -31,7 +31,8 @@ class Shares:
     def fit(self, replicas: int) -> None:
         self.window = min(max(_WINDOW_PER_REPLICA * replicas, _SHORTEST_WINDOW), _LONGEST_WINDOW)
 
-    def observe(self, path: Sequence[int], tokens: int) -> None:
+    def observe(self, path: Sequence[int], tokens: int) -> bool:
+        """Returns whether the prompt opens a conversation."""
         # A prompt that goes on from where another ended is that conversation's next turn. If it
         # counted, one busy agent would look like a popular prefix and be spread over the fleet.
         tips = self._tips
@@ -48,6 +49,7 @@ class Shares:
             self._conversations += 1
             if self._conversations >= self.window:
                 self._close_window()
+        return not continued
 
     def along(self, path: Sequence[int]) -> list[tuple[int, float]]:
         """Each depth of the path at which the share changes, with the new share."""

@@ -49,6 +49,14 @@ def unpack(packed: bytes) -> list[int]:
 Chain = tuple[int, int, bytes]
 
 
+class Partition(NamedTuple):
+    """What keeps equal prompts apart in one model's cache."""
+
+    adapter: str = ""
+    salt: str = ""
+    extra_key: str = ""
+
+
 def start_chain(model: str, adapter: str = "", salt: str = "", extra_key: str = "") -> Chain:
     """Seed a chain with everything that partitions the engine's cache."""
     lengths = len(model), len(adapter), len(salt)

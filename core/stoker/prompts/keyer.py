@@ -7,6 +7,7 @@ from typing import Any
 from stoker.prompts.blocks import (
     Chain,
     Key,
+    Partition,
     extend,
     opening_at,
     pack,
@@ -49,6 +50,10 @@ class Keyer:
         self._template = template or ChatTemplate(PLAIN_TEMPLATE, {})
         self._tool_template = tool_template or self._template
         self._template_arguments = template_arguments or {}
+
+    def is_exact(self, shape: Shape) -> bool:
+        """Whether its ids are the engine's, and not a stand-in made from the text."""
+        return self.encoder.has_tokenizer and (self.has_template or shape in _RAW_PROMPT_FIELDS)
 
     def prompts(self, shape: Shape, body: dict[str, Any]) -> list[Prompt]:
         """The request's prompt, or each prompt of its batch."""
@@ -101,15 +106,21 @@ class Keyer:
         return Key(tokens_before(chain), blocks, opening)
 
 
-def _seed(shape: Shape, body: dict[str, Any], model: str, adapter: str) -> Chain:
+def partition_of(shape: Shape, body: dict[str, Any], adapter: str) -> Partition:
     # The engine drops these fields from a Messages request.
-    if shape is Shape.MESSAGES or _SEED_FIELDS.isdisjoint(body):
-        return start_chain(model, adapter)
+    if shape is Shape.MESSAGES:
+        return Partition(adapter)
     extra_key = _first(body.get("extra_key"))
     if shape is Shape.GENERATE:
         extra_key += "".join(media_placeholder(body[f]) for f in _MEDIA_FIELDS if body.get(f))
     adapter = adapter or _first(body.get("lora_path"))
-    return start_chain(model, adapter, _first(body.get("cache_salt")), extra_key)
+    return Partition(adapter, _first(body.get("cache_salt")), extra_key)
+
+
+def _seed(shape: Shape, body: dict[str, Any], model: str, adapter: str) -> Chain:
+    if _SEED_FIELDS.isdisjoint(body):
+        return start_chain(model, adapter)
+    return start_chain(model, *partition_of(shape, body, adapter))
 
 
 def _first(value: Any) -> str:

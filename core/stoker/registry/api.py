@@ -10,7 +10,7 @@ import orjson
 from stoker.registry.records import Record, RegistryError, Version, key_of
 from stoker.registry.service import Registry
 from stoker.schemas.modes import Kind, Mode
-from stoker.schemas.text import SchemaError, digest_of
+from stoker.schemas.text import SchemaError
 
 E = TypeVar("E", bound=StrEnum)
 
@@ -102,7 +102,8 @@ def _summary(name: str, record: Record) -> dict[str, Any]:
         {"version": v.version, "kind": v.kind, "digest": v.digest, "state": v.state}
         for v in record.versions
     ]
-    return {"name": name, "compatibility": record.compatibility, "versions": versions}
+    owner = {"owner": record.owner} if record.owner else {}
+    return {"name": name, "compatibility": record.compatibility, "versions": versions} | owner
 
 
 def _quarantined(registry: Registry) -> list[dict[str, Any]]:
@@ -110,8 +111,7 @@ def _quarantined(registry: Registry) -> list[dict[str, Any]]:
     names: dict[str, list[str]] = {digest: [] for digest in held}
     for name, record in registry.copy.of("schemas") if held else ():
         for version in record.live:
-            digest = digest_of(version.grammar) if version.grammar else version.digest
-            names.get(digest, []).append(f"{name}@{version.version}")
+            names.get(version.grammar_digest, []).append(f"{name}@{version.version}")
     return [
         {
             "digest": digest,

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from stoker.registry.records import EMPTY, Record, RegistryError, clashes, decode, merged
 from stoker.registry.store import Store, UnavailableError
-from stoker.schemas.text import digest_of
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +26,8 @@ class Copy:
         self.grammars: set[str] = set()
         #: Set once the store has been read, or has failed to answer.
         self.settled = asyncio.Event()
+        #: Rises whenever `records` changes.
+        self.changes = 0
         self._store = store
         self._stored: dict[str, bytes] = {}
         #: What this copy knows and the store has lost.
@@ -43,6 +44,15 @@ class Copy:
             for k in sorted(self.records)
             if k.startswith(start)
         )
+
+    def unreadable(self, key: str) -> str | None:
+        """Why what is stored under this key cannot be read, and so will not be overwritten."""
+        try:
+            if key in self._stored:
+                decode(key, self._stored[key])
+        except RegistryError as error:
+            return str(error)
+        return None
 
     async def follow(self) -> None:
         problem = None
@@ -65,14 +75,15 @@ class Copy:
         except TimeoutError:
             raise UnavailableError("the registry does not answer") from None
 
-    async def sync(self) -> None:
+    async def sync(self, whole: bool = False) -> None:
+        """`whole` also finds what was changed behind the store's back."""
         asked = monotonic()
         async with self._syncing:
-            if self._synced_from > asked:
+            if self._synced_from > asked and not whole:
                 return
             began = monotonic()
             # If this is cancelled, the store's place may have moved past changes never seen.
-            whole, self._needs_whole = self._needs_whole, True
+            whole, self._needs_whole = whole or self._needs_whole, True
             records, is_whole = await self._store.changes(whole)
             self._needs_whole = False
             if is_whole:
@@ -109,6 +120,7 @@ class Copy:
 
     def _take(self, key: str, stored: bytes) -> None:
         self._stored[key] = stored
+        self.changes += 1
         try:
             record = decode(key, stored)
         except RegistryError as error:
@@ -123,9 +135,7 @@ class Copy:
         self.records[key] = both = record if known is EMPTY else merged(record, known)
         (self._lost.discard if both == record else self._lost.add)(key)
         for version in both.live:
-            self.grammars.add(version.digest)
-            if version.grammar:
-                self.grammars.add(digest_of(version.grammar))
+            self.grammars |= {version.digest, version.grammar_digest}
 
     async def _restore(self) -> None:
         if self._lost:

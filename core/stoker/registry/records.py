@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from stoker.errors import StokerError
 from stoker.schemas.modes import Kind, Mode
+from stoker.schemas.text import digest_of
 
 FORMAT = 1
 MAX_VERSIONS = 1000
 COLLECTIONS = ("schemas", "prefixes", "quarantine")
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _SAME_CRASH_SECONDS = 30
 _CRASHES_KEPT_SECONDS = 3600
 
@@ -34,6 +35,10 @@ class Version(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     warnings: tuple[str, ...] = ()
     state: Literal["active", "deprecated", "deleted"] = "active"
 
+    @property
+    def grammar_digest(self) -> str:
+        return digest_of(self.grammar) if self.grammar else self.digest
+
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     format: int
@@ -41,6 +46,8 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     revision: int
     compatibility: Mode = Mode.BACKWARD
     versions: tuple[Version, ...] = ()
+    #: NAMESPACE/NAME of the SchemaRegistry that declares this name. Only it may change it.
+    owner: str | None = None
     #: In the quarantine: each worker that died with this grammar in flight, and when.
     crashes: tuple[tuple[str, int], ...] = ()
 
@@ -58,7 +65,7 @@ _RECORD = msgspec.json.Decoder(Record)
 
 
 def key_of(collection: str, name: str) -> str:
-    if collection not in COLLECTIONS or not _NAME.fullmatch(name):
+    if collection not in COLLECTIONS or not NAME.fullmatch(name):
         rule = "up to 64 letters, digits, _, . and -, starting with a letter or digit"
         raise RegistryError(422, "invalid_name", f"{name!a:.80} is not a name: use {rule}")
     return f"{collection}/{name}"
@@ -121,13 +128,13 @@ def with_crash(record: Record, worker: str, now: int) -> Record:
 
 def merged(stored: Record, copy: Record) -> Record:
     """All that either knows. Where one number has two contents, the stored one stays."""
-    order = ("active", "deprecated", "deleted")
+    newer = copy if copy.revision > stored.revision else stored
     versions = {version.version: version for version in stored.versions}
     for other in copy.versions:
         own = versions.setdefault(other.version, other)
-        if own.digest == other.digest and order.index(other.state) > order.index(own.state):
+        is_later = other.state == "deleted" or (newer is copy and own.state != "deleted")
+        if own.digest == other.digest and is_later:
             versions[other.version] = other
-    newer = copy if copy.revision > stored.revision else stored
     return replace(newer, versions=tuple(versions[number] for number in sorted(versions)))
 
 

@@ -1,7 +1,7 @@
 """What can be done to a registry."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -67,16 +67,19 @@ class Registry:
         await self.copy.refresh()
         return find(self._record(key), name, wanted)
 
+    async def screened(self, kind: Kind, text: str) -> Version:
+        """What would be stored, with no number yet. Raises `SchemaError`."""
+        prepared = _prefix(text) if kind is Kind.PREFIX else await self.screener.prepare(kind, text)
+        grammar = None if prepared.grammar == prepared.text else prepared.grammar
+        digest = digest_of(prepared.text)
+        return Version(0, kind, digest, prepared.text, grammar, (*prepared.warnings,))
+
     async def register(
         self, collection: str, name: str, kind: Kind, text: str, mode: Mode | None = None
     ) -> tuple[Version, bool]:
         """The version, and whether it is new. `mode` holds for this name from now on."""
         key = key_of(collection, name)
-        prepared = _prefix(text) if kind is Kind.PREFIX else await self.screener.prepare(kind, text)
-        grammar = None if prepared.grammar == prepared.text else prepared.grammar
-        new = Version(
-            0, kind, digest_of(prepared.text), prepared.text, grammar, (*prepared.warnings,)
-        )
+        new = await self.screened(kind, text)
         is_new = False
         #: The digests that it is known to be compatible with, and None once it has compiled.
         passed: set[tuple[str, Mode] | None] = {None} if kind is Kind.PREFIX else set()
@@ -90,15 +93,15 @@ class Registry:
                     record.live
                     and (pair := (record.live[-1].digest, record.compatibility)) not in passed
                 ):
-                    await self._check_follows(name, record.live[-1], new, record.compatibility)
+                    await self.check_follows(name, record.live[-1], new, record.compatibility)
                     passed.add(pair)
                 if None not in passed:
-                    await self.screener.try_compiling(kind, prepared.grammar)
+                    await self.screener.try_compiling(kind, new.grammar or new.text)
                     passed.add(None)
                 record = records.with_version(record, new)
             return {key: record}
 
-        await self.copy.update(add)
+        await self._update(add)
         return find(self._record(key), name, new.digest), is_new
 
     async def deprecate(self, collection: str, name: str, wanted: str) -> None:
@@ -133,7 +136,9 @@ class Registry:
     async def export(self) -> bytes:
         await self.copy.sync()
         kept = {
-            k: r for k, r in sorted(self.copy.records.items()) if not k.startswith("quarantine/")
+            key: replace(record, owner=None)
+            for key, record in sorted(self.copy.records.items())
+            if not key.startswith("quarantine/")
         }
         return msgspec.json.format(msgspec.json.encode({"format": FORMAT, "records": kept})) + b"\n"
 
@@ -149,7 +154,7 @@ class Registry:
                     )
             return {key: records.merged(self._record(key), new) for key, new in incoming.items()}
 
-        await self.copy.update(add)
+        await self._update(add)
         return len(incoming)
 
     def _record(self, key: str) -> Record:
@@ -159,9 +164,22 @@ class Registry:
         async def changed() -> Mapping[str, Record]:
             return {key: change(self._record(key))}
 
-        await self.copy.update(changed)
+        await self._update(changed)
 
-    async def _check_follows(self, name: str, old: Version, new: Version, mode: Mode) -> None:
+    async def _update(self, change: Callable[[], Awaitable[Mapping[str, Record]]]) -> None:
+        async def sparing_what_is_declared() -> Mapping[str, Record]:
+            changed = dict(await change())
+            for key, new in list(changed.items()):
+                if (old := self._record(key)).owner:
+                    if (old.versions, old.compatibility) != (new.versions, new.compatibility):
+                        problem = f"{key} is declared by the SchemaRegistry {old.owner}"
+                        raise RegistryError(409, "declared", f"{problem}; change it there")
+                    del changed[key]
+            return changed
+
+        await self.copy.update(sparing_what_is_declared)
+
+    async def check_follows(self, name: str, old: Version, new: Version, mode: Mode) -> None:
         if mode is Mode.NONE or new.kind is Kind.PREFIX:
             return
         found: list[str] | None = ["#", "only JSON Schemas can be compared"]
@@ -170,9 +188,7 @@ class Registry:
         if found:
             path, reason = found
             problem = f"not {mode} compatible with {name}@{old.version} at {path}: {reason}"
-            raise RegistryError(
-                409, "incompatible", f"{problem}; compatibility=none allows it", path
-            )
+            raise RegistryError(409, "incompatible", f"{problem}; the mode none allows it", path)
 
 
 def _quarantine_key(digest: str) -> str:

@@ -45,16 +45,22 @@ def load(source: str | Path) -> Any:
     try:
         if _MODEL.fullmatch(str(source)) and not path.exists():
             return _from_model(str(source))
-        text = read_text(path)
-        suffix = path.suffix.lower()
-        if suffix == ".json" or (suffix not in (".yaml", ".yml") and text.lstrip()[:1] == "{"):
-            return parse(text)
-        check_document(document := yaml.load(text, _Loader))
-        return document
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise SchemaError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
+        text, suffix = read_text(path), path.suffix.lower()
+        return parse(text) if suffix == ".json" else from_text(text, suffix in (".yaml", ".yml"))
     except SchemaError as error:
         raise SchemaError(f"{source}: {error}") from None
+
+
+def from_text(text: str, is_yaml: bool = False) -> Any:
+    """JSON if it opens like JSON, else YAML."""
+    if not is_yaml and text.lstrip()[:1] == "{":
+        return parse(text)
+    try:
+        document = yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise SchemaError(f"not valid YAML: {' '.join(str(error).split())}") from None
+    check_document(document)
+    return document
 
 
 def _from_model(name: str) -> Any:

@@ -37,6 +37,12 @@ def prepare(kind: str, text: str) -> dict[str, Any]:
     return {"text": text, "grammar": spell(relaxed), "warnings": warnings}
 
 
+def as_json(text: str) -> str:
+    from stoker.schemas.sources import from_text
+
+    return spell(from_text(text))
+
+
 def union(parameters: dict[str, Any]) -> str:
     return show(tool_union(parameters)).text
 
@@ -56,7 +62,7 @@ def _validator(kind: str, text: str) -> Validator:
 
 
 def main() -> None:
-    jobs: list[Callable[..., Any]] = [prepare, union, compare, validate]
+    jobs: list[Callable[..., Any]] = [prepare, as_json, union, compare, validate]
     by_name = {job.__name__: job for job in jobs}
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))

@@ -46,6 +46,9 @@ class Screener:
     async def prepare(self, kind: Kind, text: str) -> Prepared:
         return Prepared(**await self._run(_PREPARE_SECONDS, "prepare", kind, text))
 
+    async def as_json(self, json_or_yaml: str) -> str:
+        return str(await self._run(_PREPARE_SECONDS, "as_json", json_or_yaml))
+
     async def union(self, parameters: dict[str, Any]) -> str:
         return str(await self._run(_PREPARE_SECONDS, "union", parameters))
 

@@ -1,7 +1,7 @@
 """Where each route takes a constraint on its output."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -11,19 +11,35 @@ from stoker.schemas.text import spell
 from stoker.wire.apis import Shape
 
 _BARE = ("json_schema", "regex", "ebnf", "structural_tag")
+_TOOL_FIELDS = (
+    "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort",
+    "cache_salt", "extra_key",
+)  # fmt: skip
 #: A request with none of these fields has no constraint.
 FIELDS = frozenset(
     {*_BARE, "response_format", "sampling_params", "text", "output_config", "output_format"}
 )
 
 
-def inline_grammars(shape: Shape, body: dict[str, Any]) -> Iterator[str]:
-    """Each grammar that the request spells out, as the engine's cache names it."""
+class Grammar(NamedTuple):
+    """As the engine's cache names it."""
+
+    #: Its name among the sampling parameters.
+    field: str
+    text: str
+
+    @classmethod
+    def of(cls, kind: Kind, text: str) -> "Grammar":
+        return cls("json_schema" if kind is Kind.JSON else kind.value, text)
+
+
+def inline_grammars(shape: Shape, body: dict[str, Any]) -> Iterator[Grammar]:
+    """Each grammar that the request spells out."""
     holders = body.get("sampling_params") if shape is Shape.GENERATE else body
     for holder in holders if isinstance(holders, list) else [holders]:
         for field in _BARE:
             if value := _at(holder, field):
-                yield value if isinstance(value, str) else spell(value)
+                yield Grammar(field, value if isinstance(value, str) else spell(value))
     for path in (
         ("response_format", "json_schema", "schema"),
         ("response_format", "json_schema", "schema_"),
@@ -33,9 +49,21 @@ def inline_grammars(shape: Shape, body: dict[str, Any]) -> Iterator[str]:
         ("output_format", "schema"),
     ):
         if (schema := _at(body, *path)) is not None:
-            yield spell(schema)
+            yield Grammar("json_schema", spell(schema))
     if _at(body, "response_format", "type") == "structural_tag":
-        yield spell(body["response_format"])
+        yield Grammar("structural_tag", spell(body["response_format"]))
+
+
+def constraining_tools(shape: Shape, body: dict[str, Any]) -> str | None:
+    """The fields from which the engine makes a chat's tool grammar, if it surely makes one."""
+    if shape is not Shape.CHAT or not isinstance(tools := body.get("tools"), list):
+        return None
+    choice = body.get("tool_choice") or "auto"
+    if choice == "none" or (
+        choice == "auto" and not any(_at(t, "function", "strict") for t in tools)
+    ):
+        return None
+    return spell({name: body[name] for name in _TOOL_FIELDS if name in body})
 
 
 def named_schema(shape: Shape, body: dict[str, Any]) -> str | None:

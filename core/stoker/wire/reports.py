@@ -20,11 +20,19 @@ class ServerInfo(msgspec.Struct, frozen=True):
     revision: str | None = None
     chat_template: str | None = None
     default_chat_template_kwargs: dict[str, Any] | None = None
+    version: str = ""
     dp_size: int = 1
+    page_size: int | None = None
     max_total_num_tokens: int | None = None
     enable_cache_report: bool = False
     is_embedding: bool = False
     kv_events: KvEventsInfo | None = None
+
+    def replicas(self, worker: str) -> dict[str, int | None]:
+        """A replica is one cache: its name, and its rank if the worker has several."""
+        if self.dp_size > 1:
+            return {f"{worker}@{rank}": rank for rank in range(self.dp_size)}
+        return {worker: None}
 
 
 class RankLoad(msgspec.Struct, frozen=True):

@@ -16,6 +16,8 @@ from stoker_bench.sim.scheduler import Job
 class Faults:
     """What a test may set at any time. They affect generation, never the health routes."""
 
+    #: The others apply only to a request whose body holds this.
+    only_on: bytes = b""
     #: Answer with this status. A stream gets 200 and an error event, as from the engine.
     error: int | None = None
     message: str | None = None

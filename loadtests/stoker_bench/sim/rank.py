@@ -13,13 +13,15 @@ from stoker_bench.sim.scheduler import Hardware, Job, Scheduler
 
 
 class Publisher:
-    def __init__(self, context: zmq.asyncio.Context, port: int, replay_port: int) -> None:
+    def __init__(
+        self, context: zmq.asyncio.Context, host: str, port: int, replay_port: int
+    ) -> None:
         #: Set to lose live events, as a slow subscriber does. They can still be replayed.
         self.muted = False
         self._live = zmq.Socket(context, zmq.PUB)
-        self._live.bind(f"tcp://127.0.0.1:{port}")
+        self._live.bind(f"tcp://{host}:{port}")
         self._replay = context.socket(zmq.ROUTER)
-        self._replay.bind(f"tcp://127.0.0.1:{replay_port}")
+        self._replay.bind(f"tcp://{host}:{replay_port}")
         self.history: deque[tuple[bytes, bytes]] = deque(maxlen=10_000)
         self._sequence = 0
         self._replaying = asyncio.create_task(self._serve_replays())

@@ -41,6 +41,8 @@ class ReplicaConfig:
     #: Tokens in each event of a stream.
     stream_interval: int = 1
     kv_events: bool = False
+    #: Each rank's port for events, then each rank's for replay; by default free ones.
+    event_ports: tuple[int, ...] = ()
     cache_report: bool = True
     api_key: str | None = None
     keep_alive_secs: float = 5.0
@@ -69,21 +71,28 @@ class SimulatedReplica:
         self.received: deque[Received] = deque(maxlen=config.remember)
         self.generations: dict[str, Generation] = {}
         self.ranks: list[Rank] = []
-        self.port = 0
+        self.host, self.port = "127.0.0.1", 0
+        #: Stands in for a readiness gate: only warming is told that the replica is ready.
+        self.is_gated = False
         self._keyer = keyer
         self._words = [(keyer.encoder.encode(word)[:TOKEN_BYTES], word) for word in _WORDS]
         self._responses: dict[str, dict[str, Any]] = {}
         self._turns = count()
-        self._event_ports: list[int] = []
+        self._event_ports = list(config.event_ports)
         self._zmq: zmq.asyncio.Context | None = None
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return (
+            f"http://[{self.host}]:{self.port}"
+            if ":" in self.host
+            else f"http://{self.host}:{self.port}"
+        )
 
-    async def start(self, port: int = 0, host: str = "127.0.0.1") -> None:
+    async def start(self, port: int = 0, host: str = "") -> None:
         """A replica that was stopped starts again on its old ports, with empty caches."""
         config = self.config
+        self.host = host = host or self.host
         if config.kv_events:
             self._zmq = zmq.asyncio.Context()
             self._event_ports = self._event_ports or free_ports(2 * config.dp_size, adjacent=True)
@@ -93,7 +102,7 @@ class SimulatedReplica:
                 number,
                 config.hardware,
                 config.stream_interval,
-                Publisher(self._zmq, *ports[number :: config.dp_size]) if self._zmq else None,
+                Publisher(self._zmq, host, *ports[number :: config.dp_size]) if self._zmq else None,
             )
             for number in range(config.dp_size)
         ]
@@ -105,7 +114,8 @@ class SimulatedReplica:
             shutdown_timeout=0.01,
         )
         await self._runner.setup()
-        listener = socket.create_server((host, port or self.port), backlog=4096)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port or self.port), family=family, backlog=4096)
         self.port = listener.getsockname()[1]
         await web.SockSite(self._runner, listener, backlog=4096).start()
 
@@ -169,7 +179,8 @@ class SimulatedReplica:
             return web.Response()
 
     async def _healthy(self, request: web.Request) -> web.Response:
-        return web.Response()
+        is_held_back = self.is_gated and request.headers.get("user-agent") != "stoker-warm"
+        return web.Response(status=503 if is_held_back else 200)
 
     async def _server_info(self, request: web.Request) -> web.Response:
         config = self.config
@@ -265,7 +276,7 @@ class SimulatedReplica:
             answer, generation = self._prepare(api, request, body, prompts)
         except Exception as error:
             return _json(error_body(api.shape, 400, str(error)), 400)
-        faults = self.faults
+        faults = self.faults if self.faults.only_on in await request.read() else Faults()
         if is_fatal := faults.die_on and faults.die_on in await request.read():
             self._dying = asyncio.create_task(self.stop())
         if faults.hang or is_fatal:

@@ -1,20 +1,17 @@
-"""`stoker router`"""
+"""Flags from a settings class, and the settings from the flags."""
 
 import argparse
-from collections.abc import Callable
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypeVar
 
 from stoker.placement.choice import Policy
 from stoker_cli.flags import Parser, number
-from stoker_router.settings import Settings
+
+T = TypeVar("T")
 
 
-def register(add: Callable[..., Parser]) -> None:
-    about = "send each request to the replica that holds its prefix"
-    parser = add("router", help=about, description=f"Serve the engines' APIs, and {about}.")
-    parser.command(_run)
-    for setting in fields(Settings):
+def add_flags(parser: Parser, kind: Any) -> None:
+    for setting in fields(kind):
         default, meta = setting.default, setting.metadata
         options: dict[str, Any] = {"metavar": meta["metavar"], "help": meta["help"]}
         if default is False:
@@ -32,21 +29,18 @@ def register(add: Callable[..., Parser]) -> None:
         parser.add_argument("--" + setting.name.replace("_", "-"), **options)
 
 
+def settings_from(arguments: argparse.Namespace, kind: type[T]) -> T:
+    given = {
+        setting.name: tuple(value) if isinstance(value, list) else value
+        for setting in fields(kind)  # type: ignore[arg-type]
+        if (value := getattr(arguments, setting.name)) is not None
+    }
+    return kind(**given)
+
+
 def _policy(name: str) -> Policy:
     try:
         return Policy.PREFIX if name.lower() == "cache_aware" else Policy(name.lower())
     except ValueError:
         known = ", ".join([*Policy, "cache_aware"])
         raise argparse.ArgumentTypeError(f"{name!r} is not one of {known}") from None
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    given: dict[str, Any] = {
-        setting.name: tuple(value) if isinstance(value, list) else value
-        for setting in fields(Settings)
-        if (value := getattr(arguments, setting.name)) is not None
-    }
-    settings = Settings(**given)
-    from stoker_router.serve import serve
-
-    serve(settings)

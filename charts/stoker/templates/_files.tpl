@@ -1,0 +1,62 @@
+{{/* A pool's files have the same paths in engines and routers, so routers find what engines report. */}}
+
+{{- define "stoker.modelPath" -}}
+{{- if or .weights.claim.name .weights.s3.uri }}/models/{{ .name }}{{ else }}{{ .model }}{{ end }}
+{{- end }}
+
+{{/* (list $ POOL) */}}
+{{- define "stoker.fileVolumes" -}}
+{{- $pool := index . 1 }}
+{{- if $pool.weights.claim.name }}
+- name: model-{{ $pool.name }}
+  persistentVolumeClaim: {claimName: {{ quote $pool.weights.claim.name }}, readOnly: true}
+{{- else if $pool.weights.s3.uri }}
+- {name: model-{{ $pool.name }}, emptyDir: {}}
+{{- end }}
+{{- if $pool.chatTemplate }}
+- name: template-{{ $pool.name }}
+  configMap: {name: {{ include "stoker.name" (index . 0) }}-pool-{{ $pool.name }}}
+{{- end }}
+{{- end }}
+
+{{- define "stoker.fileMounts" -}}
+{{- if or .weights.claim.name .weights.s3.uri }}
+- name: model-{{ .name }}
+  mountPath: /models/{{ .name }}
+  readOnly: true
+  {{- with .weights.claim.subPath }}
+  subPath: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- if .chatTemplate }}
+- {name: template-{{ .name }}, mountPath: /templates/{{ .name }}, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{/* (list $ POOL PATTERNS): with patterns, only those files. */}}
+{{- define "stoker.download" -}}
+{{- $pool := index . 1 }}
+{{- if $pool.weights.s3.uri }}
+- name: download-{{ $pool.name }}
+  {{- include "stoker.container" (list (index . 0) $pool.weights.s3.image) | nindent 2 }}
+  command: [aws, s3, sync, --only-show-errors]
+  args:
+    - {{ quote $pool.weights.s3.uri }}
+    - /models/{{ $pool.name }}
+    {{- with index . 2 }}
+    - --exclude=*
+    {{- range . }}
+    - --include={{ . }}
+    {{- end }}
+    {{- end }}
+  env:
+    - {name: HOME, value: /tmp}
+  {{- with $pool.weights.s3.secret }}
+  envFrom:
+    - secretRef: {name: {{ quote . }}}
+  {{- end }}
+  volumeMounts:
+    - {name: tmp, mountPath: /tmp}
+    - {name: model-{{ $pool.name }}, mountPath: /models/{{ $pool.name }}}
+{{- end }}
+{{- end }}

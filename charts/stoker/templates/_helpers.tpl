@@ -1,0 +1,161 @@
+{{/* Short enough that a pool's pods keep valid names and labels. */}}
+{{- define "stoker.name" -}}
+{{- $name := contains "stoker" .Release.Name | ternary .Release.Name (printf "%s-stoker" .Release.Name) }}
+{{- if gt (len $name) 24 }}
+{{- printf "%s-%s" (trunc 18 $name | trimSuffix "-") (sha256sum $name | trunc 5) }}
+{{- else }}
+{{- $name }}
+{{- end }}
+{{- end }}
+
+{{/* (list $ COMPONENT) */}}
+{{- define "stoker.labels" -}}
+app.kubernetes.io/name: stoker
+app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
+app.kubernetes.io/component: {{ index . 1 }}
+{{- end }}
+
+{{/* (list $ COMPONENT SUFFIX) */}}
+{{- define "stoker.metadata" -}}
+{{- $ := index . 0 -}}
+name: {{ include "stoker.name" $ }}{{ index . 2 }}
+namespace: {{ $.Release.Namespace | quote }}
+labels:
+  {{- include "stoker.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "stoker.engineLabels" -}}
+{{- toYaml (.Values.engines.labels | default (dict "stoker.dev/engine-of" .Release.Name)) }}
+{{- end }}
+
+{{/* Every pool, with its defaults filled in, as JSON. */}}
+{{- define "stoker.pools" -}}
+{{- $pools := dict }}
+{{- range $name, $given := .Values.pools }}
+{{- if $given }}
+{{- $pool := mergeOverwrite (deepCopy $.Values.poolDefaults) (deepCopy $given) }}
+{{- $_ := required (printf "pools.%s.model is not set" $name) $pool.model }}
+{{- if and $pool.weights.claim.name $pool.weights.s3.uri }}
+{{- fail (printf "pools.%s.weights has both a claim and a bucket" $name) }}
+{{- end }}
+{{- $_ := set $pools $name (set $pool "name" $name) }}
+{{- end }}
+{{- end }}
+{{- if not (or $pools .Values.engines.labels) }}
+{{- fail "give a model, as in --set pools.default.model=ORG/NAME, or engines.labels for pods of your own" }}
+{{- end }}
+{{- toJson $pools }}
+{{- end }}
+
+{{- define "stoker.anyAddress" -}}
+{{- .Values.ipv6 | ternary "::" "0.0.0.0" }}
+{{- end }}
+
+{{- define "stoker.hasOwnRedis" -}}
+{{- if not (or .Values.redis.url .Values.redis.urlSecret.name) }}true{{ end }}
+{{- end }}
+
+{{- define "stoker.secretName" -}}
+{{- .Values.existingSecret | default (include "stoker.name" .) }}
+{{- end }}
+
+{{/* (list $ VARIABLE KEY) */}}
+{{- define "stoker.secretEnv" -}}
+- name: {{ index . 1 }}
+  valueFrom:
+    secretKeyRef: {name: {{ include "stoker.secretName" (index . 0) | quote }}, key: {{ index . 2 }}}
+{{- end }}
+
+{{- define "stoker.redisEnv" -}}
+{{- if .Values.redis.urlSecret.name -}}
+- name: STOKER_REDIS_URL
+  valueFrom:
+    secretKeyRef: {{ toJson .Values.redis.urlSecret }}
+{{- else if .Values.redis.url -}}
+- {name: STOKER_REDIS_URL, value: {{ quote .Values.redis.url }}}
+{{- else -}}
+{{ include "stoker.secretEnv" (list . "REDIS_PASSWORD" "redis-password") }}
+- name: STOKER_REDIS_URL
+  value: redis://:$(REDIS_PASSWORD)@{{ include "stoker.name" . }}-redis:6379/0
+{{- end }}
+{{- end }}
+
+{{- define "stoker.hubEnv" -}}
+- {name: HOME, value: /tmp}
+{{- with .Values.hub.endpoint }}
+- {name: HF_ENDPOINT, value: {{ quote . }}}
+{{- end }}
+{{- if .Values.hub.tokenSecret.name }}
+- name: HF_TOKEN
+  valueFrom:
+    secretKeyRef: {{ toJson .Values.hub.tokenSecret }}
+{{- end }}
+{{- end }}
+
+{{/* (list $ IMAGE) */}}
+{{- define "stoker.container" -}}
+{{- $image := index . 1 -}}
+image: {{ printf "%s:%s" $image.repository ($image.tag | default (index . 0).Chart.AppVersion) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* What every pod's spec has: (list $ VALUES LABELS_AS_YAML) */}}
+{{- define "stoker.pod" -}}
+{{- $values := index . 1 -}}
+enableServiceLinks: false
+securityContext: {{ toJson $values.podSecurityContext }}
+{{- with (index . 0).Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- range $key := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+{{- with get $values $key }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+topologySpreadConstraints:
+{{- with $values.topologySpreadConstraints }}
+  {{- toYaml . | nindent 2 }}
+{{- else }}
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- index $ 2 | nindent 8 }}
+{{- end }}
+{{- end }}
+
+{{- define "stoker.adminProbes" -}}
+startupProbe:
+  httpGet: {path: /livez, port: admin}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: 120
+readinessProbe:
+  httpGet: {path: /readyz, port: admin}
+  periodSeconds: 2
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /livez, port: admin}
+  periodSeconds: 10
+  timeoutSeconds: 10
+  failureThreshold: 6
+{{- end }}
+
+{{/* (list $ COMPONENT SUFFIX LABELS_AS_YAML) */}}
+{{- define "stoker.disruptionBudget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "stoker.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- index . 3 | nindent 6 }}
+{{- end }}

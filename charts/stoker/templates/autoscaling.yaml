@@ -1,0 +1,50 @@
+{{- range $name, $pool := include "stoker.pools" . | fromJson }}
+{{- $suffix := printf "-pool-%s" $name }}
+{{- $scaling := $pool.autoscaling }}
+{{- $target := dict "apiVersion" "apps/v1" "kind" "StatefulSet" }}
+{{- if gt (int $pool.nodes) 1 }}
+{{- $target = dict "apiVersion" "leaderworkerset.x-k8s.io/v1" "kind" "LeaderWorkerSet" }}
+{{- end }}
+{{- $_ := set $target "name" (print (include "stoker.name" $) $suffix) }}
+{{- $behavior := dict "scaleDown" (dict "stabilizationWindowSeconds" (int $scaling.scaleDownSeconds)) }}
+{{- if eq $scaling.kind "keda" }}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  {{- include "stoker.metadata" (list $ "engine" $suffix) | nindent 2 }}
+spec:
+  scaleTargetRef: {{ toJson $target }}
+  minReplicaCount: {{ int $scaling.minReplicas }}
+  maxReplicaCount: {{ int $scaling.maxReplicas }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior: {{ toJson $behavior }}
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: {{ required (printf "pools.%s.autoscaling.prometheusUrl is not set" $name) $scaling.prometheusUrl | quote }}
+        query: {{ printf "sum(stoker_demand_requests{namespace=%q,pool=%q})" $.Release.Namespace $name | quote }}
+        threshold: {{ int $scaling.targetRequests | quote }}
+        ignoreNullValues: "false" # no data is not no demand
+{{- else if eq $scaling.kind "hpa" }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "stoker.metadata" (list $ "engine" $suffix) | nindent 2 }}
+spec:
+  scaleTargetRef: {{ toJson $target }}
+  minReplicas: {{ int $scaling.minReplicas }}
+  maxReplicas: {{ int $scaling.maxReplicas }}
+  behavior: {{ toJson $behavior }}
+  metrics:
+    - type: External
+      external:
+        metric:
+          name: stoker_demand_requests
+          selector:
+            matchLabels: {pool: {{ quote $name }}}
+        target: {type: AverageValue, averageValue: {{ int $scaling.targetRequests | quote }}}
+{{- end }}
+{{- end }}

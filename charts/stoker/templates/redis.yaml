@@ -1,0 +1,66 @@
+{{- if include "stoker.hasOwnRedis" . }}
+{{- $redis := .Values.redis }}
+{{- $labels := include "stoker.labels" (list . "redis") -}}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{- include "stoker.metadata" (list . "redis" "-redis") | nindent 2 }}
+spec:
+  replicas: 1
+  serviceName: {{ include "stoker.name" . }}-redis
+  podManagementPolicy: Parallel # or a pod with a bad image would hold up its own rollback
+  selector:
+    matchLabels:
+      {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- $labels | nindent 8 }}
+      {{- with $redis.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      {{- include "stoker.pod" (list . $redis $labels) | nindent 6 }}
+      automountServiceAccountToken: false
+      containers:
+        - name: redis
+          {{- include "stoker.container" (list . $redis.image) | nindent 10 }}
+          command: [redis-server]
+          args: [--dir, /data, --save, "", --appendonly, "yes", --appendfsync, always,
+                 --maxmemory-policy, noeviction, --requirepass, $(REDIS_PASSWORD)]
+          env:
+            {{- include "stoker.secretEnv" (list . "REDIS_PASSWORD" "redis-password") | nindent 12 }}
+          ports:
+            - {name: redis, containerPort: 6379}
+          readinessProbe:
+            tcpSocket: {port: redis}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources: {{ toJson $redis.resources }}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+  {{- if $redis.persistence.enabled }}
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with $redis.persistence.storageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ quote $redis.persistence.size }}}
+  {{- else }}
+      volumes:
+        - {name: data, emptyDir: {}}
+  {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "stoker.metadata" (list . "redis" "-redis") | nindent 2 }}
+spec:
+  selector:
+    {{- $labels | nindent 4 }}
+  ports:
+    - {name: redis, port: 6379}
+{{- end }}

@@ -1,0 +1,362 @@
+# Written by `make generate`. Change the source, not this file.
+
+# The SGLang pools, by name. Each takes any key of poolDefaults, and needs `model`.
+pools: {}
+
+# What a pool has unless it says otherwise.
+poolDefaults:
+  # The model's Hub id. With weights from elsewhere, only its name.
+  model: ''
+  # What clients call it; by default `model`.
+  servedModelName: ''
+  # A branch, tag or commit on the Hub.
+  revision: ''
+  # Where the weights come from, if not from the Hub.
+  weights:
+    # From a volume.
+    claim:
+      # A PersistentVolumeClaim that holds the model. Routers mount it too, for the tokenizer.
+      name: ''
+      # The model's folder in it.
+      subPath: ''
+    # From a bucket.
+    s3:
+      # s3://BUCKET/FOLDER. Each pod copies it as it starts; routers copy only the tokenizer.
+      uri: ''
+      # A Secret of AWS_* variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL.
+      secret: ''
+      # An image that has the `aws` command.
+      image:
+        # With its registry.
+        repository: amazon/aws-cli
+        # For Stoker's own image, by default the chart's appVersion.
+        tag: 2.31.0
+        # As in a container.
+        pullPolicy: IfNotPresent
+  # How many engines.
+  replicas: 1
+  # Scaling on demand.
+  autoscaling:
+    # With any but none, the chart leaves the replica count alone. external adds no scaler.
+    kind: none
+    # The fewest.
+    minReplicas: 1
+    # The most.
+    maxReplicas: 8
+    # Open requests for each pod, by stoker_demand_requests.
+    targetRequests: 32
+    # How long demand must stay low. A pod that goes takes its cache with it.
+    scaleDownSeconds: 600
+    # For keda: a Prometheus that scrapes the routers.
+    prometheusUrl: ''
+  # --tp-size
+  tensorParallel: 1
+  # --pp-size
+  pipelineParallel: 1
+  # --dp-size. Each rank is routed to, and warmed, as a replica of its own.
+  dataParallel: 1
+  # Pods in each engine. More than one needs the LeaderWorkerSet controller.
+  nodes: 1
+  # For each pod; auto is the three sizes multiplied, over the nodes.
+  gpus: auto
+  # The device plugin's name for them.
+  gpuResource: nvidia.com/gpu
+  # Such as nvidia, where that is not the default runtime.
+  runtimeClassName: ''
+  # The limit on /dev/shm.
+  sharedMemory: 16Gi
+  # --grammar-backend. Schemas are linted for xgrammar.
+  grammarBackend: xgrammar
+  # --schedule-policy
+  schedulePolicy: ''
+  # --tool-call-parser
+  toolCallParser: ''
+  # --reasoning-parser
+  reasoningParser: ''
+  # Jinja text in place of the model's own, for engines and routers alike.
+  chatTemplate: ''
+  # Whether engines tell routers what they cache and evict.
+  kvEvents: true
+  # At info, the engine logs its key as it starts.
+  logLevel: warning
+  # How long downloading and loading may take.
+  startupSeconds: 1800
+  # How long streams may run on in a pod that is being replaced.
+  graceSeconds: 240
+  # SGLang.
+  image:
+    # With its registry.
+    repository: lmsysorg/sglang
+    # For Stoker's own image, by default the chart's appVersion.
+    tag: v0.5.23
+    # As in a container.
+    pullPolicy: IfNotPresent
+  # What gets the flags.
+  command:
+  - python3
+  - -m
+  - sglang.launch_server
+  # As in a pod.
+  tolerations:
+  - key: nvidia.com/gpu
+    operator: Exists
+    effect: NoSchedule
+  # Requests and limits.
+  resources: {}
+  # As in a pod.
+  nodeSelector: {}
+  # As in a pod.
+  affinity: {}
+  # By default, pods prefer different nodes.
+  topologySpreadConstraints: []
+  # As in a pod.
+  priorityClassName: ''
+  # Added to each pod.
+  podAnnotations: {}
+  # As in a pod.
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65534
+    runAsGroup: 65534
+    fsGroup: 65534
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile:
+      type: RuntimeDefault
+  # More flags. They come last, so they win.
+  extraArgs: []
+  # More variables.
+  env: []
+  # More volumes.
+  volumes: []
+  # Where they go.
+  volumeMounts: []
+
+# How routers and the default SchemaRegistry find pods.
+engines:
+  # What marks an engine's pod, your own too; by default stoker.dev/engine-of: RELEASE.
+  labels: {}
+  # Where they all listen.
+  port: 30000
+
+# The Hugging Face Hub, for engines and routers.
+hub:
+  # A Hugging Face token, for gated models.
+  tokenSecret:
+    # A Secret in this namespace.
+    name: ''
+    # The key in it.
+    key: token
+  # A mirror's URL.
+  endpoint: ''
+
+# Stoker.
+image:
+  # With its registry.
+  repository: stoker
+  # For Stoker's own image, by default the chart's appVersion.
+  tag: ''
+  # As in a container.
+  pullPolicy: IfNotPresent
+
+# For every pod.
+imagePullSecrets: []
+
+# Holds client-key, admin-token, engine-key and redis-password. By default they are made.
+existingSecret: ''
+
+# Listen on IPv6, where that is the family of the pods' first address.
+ipv6: false
+
+# The routers.
+router:
+  # All of them are active.
+  replicas: 2
+  # Also warm what traffic shows to be hot. It stores users' text in Redis.
+  learn: false
+  # Refuse inline schemas.
+  registeredSchemasOnly: false
+  # How long streams may run on in a router that is being replaced.
+  graceSeconds: 180
+  # No level logs a prompt or a key.
+  logLevel: info
+  # The clients' Service.
+  service:
+    # As in a Service.
+    type: ClusterIP
+    # For clients.
+    port: 80
+    # As in a Service.
+    annotations: {}
+  # Requests and limits.
+  resources:
+    requests:
+      cpu: 500m
+      memory: 384Mi
+  # As in a pod.
+  nodeSelector: {}
+  # As in a pod.
+  tolerations: []
+  # As in a pod.
+  affinity: {}
+  # By default, pods prefer different nodes.
+  topologySpreadConstraints: []
+  # As in a pod.
+  priorityClassName: ''
+  # Added to each pod.
+  podAnnotations: {}
+  # As in a pod.
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65534
+    runAsGroup: 65534
+    fsGroup: 65534
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile:
+      type: RuntimeDefault
+  # More flags. They come last, so they win.
+  extraArgs: []
+  # More variables.
+  env: []
+  # More volumes.
+  volumes: []
+  # Where they go.
+  volumeMounts: []
+
+# The operator.
+operator:
+  # One leads, and the others stand by.
+  replicas: 2
+  # No level logs a prompt or a key.
+  logLevel: info
+  # Requests and limits.
+  resources:
+    requests:
+      cpu: 50m
+      memory: 200Mi
+  # As in a pod.
+  nodeSelector: {}
+  # As in a pod.
+  tolerations: []
+  # As in a pod.
+  affinity: {}
+  # By default, pods prefer different nodes.
+  topologySpreadConstraints: []
+  # As in a pod.
+  priorityClassName: ''
+  # Added to each pod.
+  podAnnotations: {}
+  # As in a pod.
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65534
+    runAsGroup: 65534
+    fsGroup: 65534
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile:
+      type: RuntimeDefault
+
+# Holds the registry.
+redis:
+  # Your own Redis, in place of the chart's. It needs appendonly and noeviction.
+  url: ''
+  # The same, for a URL with a password.
+  urlSecret:
+    # A Secret in this namespace.
+    name: ''
+    # The key in it.
+    key: url
+  # Redis.
+  image:
+    # With its registry.
+    repository: redis
+    # For Stoker's own image, by default the chart's appVersion.
+    tag: '8.2'
+    # As in a container.
+    pullPolicy: IfNotPresent
+  # Its volume.
+  persistence:
+    # Without it, a registry outlives Redis only in the routers and in the resources.
+    enabled: true
+    # Of the claim.
+    size: 2Gi
+    # By default the cluster's.
+    storageClass: ''
+  # Requests and limits.
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+  # As in a pod.
+  nodeSelector: {}
+  # As in a pod.
+  tolerations: []
+  # As in a pod.
+  affinity: {}
+  # By default, pods prefer different nodes.
+  topologySpreadConstraints: []
+  # As in a pod.
+  priorityClassName: ''
+  # Added to each pod.
+  podAnnotations: {}
+  # As in a pod.
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65534
+    runAsGroup: 65534
+    fsGroup: 65534
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile:
+      type: RuntimeDefault
+
+# The default SchemaRegistry, which selects every engine.
+registry:
+  # Whether to make it.
+  enabled: true
+  # How each version must relate to the one before it.
+  compatibility: backward
+  # One entry for each version.
+  schemas: []
+  # Most valuable first. The text holds messages, and may hold tools and a model.
+  prefixes: []
+  # The budget for each pod. Where several resources select one, the largest holds.
+  warming:
+    # From the engine being up. Then the gate opens, however far warming has come.
+    seconds: 120
+    # The share of a replica's cache that prefixes may fill.
+    cachePercent: 80
+
+# An Ingress to the routers' client port.
+ingress:
+  # Whether to make one.
+  enabled: false
+  # By default the cluster's.
+  className: ''
+  # By default any.
+  host: ''
+  # A Secret with the host's certificate.
+  tlsSecret: ''
+  # The defaults stop ingress-nginx from buffering, cutting or refusing. Traefik needs none.
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-buffering: 'off'
+    nginx.ingress.kubernetes.io/proxy-body-size: '0'
+    nginx.ingress.kubernetes.io/proxy-read-timeout: '1800'
+    nginx.ingress.kubernetes.io/proxy-send-timeout: '1800'
+
+# A Gateway API route to it.
+httpRoute:
+  # Whether to make one.
+  enabled: false
+  # The Gateways. For TLS, name an HTTPS listener in sectionName.
+  parentRefs: []
+  # By default the listener's.
+  hostnames: []
+
+# KV events hold prompts and take no key, so keep this on.
+networkPolicy:
+  # Admit only routers and the operator to the chart's engines and Redis.
+  enabled: true
+  # Peers that may also reach the engines' HTTP port, such as Prometheus.
+  engineScrapers: []
+
+# Not used. Helm passes it to every subchart.
+global: {}

@@ -1,0 +1,33 @@
+"""What is learned. It holds users' text."""
+
+import msgspec
+
+from stoker.prompts.blocks import Partition
+
+
+class HotPrefix(msgspec.Struct, frozen=True, tag="prefix"):
+    #: Packed ids.
+    tokens: bytes
+    partition: Partition
+
+
+class HotGrammar(msgspec.Struct, frozen=True, tag="grammar"):
+    #: Its name among the sampling parameters, such as `json_schema`.
+    field: str
+    text: str
+
+
+class HotTools(msgspec.Struct, frozen=True, tag="tools"):
+    """Only the engine knows which grammar it makes of these fields of a chat request."""
+
+    fields_json: str
+
+
+Item = HotPrefix | HotGrammar | HotTools
+
+
+class Heat(msgspec.Struct):
+    #: Recent requests, with older ones fading.
+    uses: float = 0.0
+    #: For a prefix: each depth at which its share of the traffic changes, which gives its homes.
+    shares: list[tuple[int, float]] = []

@@ -1,0 +1,102 @@
+"""The hot set in Redis. Each model has its own, capped in bytes, and what goes unused expires."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+from xxhash import xxh3_64_hexdigest
+
+from stoker.hot.items import Heat, Item
+from stoker.registry.store import UnavailableError
+from stoker.wire.reports import ServerInfo
+
+MOST_ITEMS = 2000
+_ITEM = msgspec.msgpack.Decoder(Item)
+
+_EXPIRE = """
+local now = redis.call('TIME')
+now = now[1] + now[2] / 1e6
+local function drop(id)
+  redis.call('HDEL', KEYS[1], id)
+  redis.call('HDEL', KEYS[2], id)
+  redis.call('ZREM', KEYS[3], id)
+end
+for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEYS[3], 0, now)) do drop(id) end
+"""
+_SAVE = f"""{_EXPIRE}
+local missing = {{}}
+for at = 3, #ARGV, 3 do
+  local id = ARGV[at]
+  if ARGV[at + 2] ~= '' then redis.call('HSETNX', KEYS[1], id, ARGV[at + 2]) end
+  if redis.call('HEXISTS', KEYS[1], id) == 1 then
+    redis.call('HSET', KEYS[2], id, ARGV[at + 1])
+    redis.call('ZADD', KEYS[3], now + ARGV[1], id)
+  else
+    table.insert(missing, id)
+  end
+end
+local room = tonumber(ARGV[2])
+for place, id in ipairs(redis.call('ZREVRANGE', KEYS[3], 0, -1)) do
+  local size = redis.call('HSTRLEN', KEYS[1], id)
+  if size > room or place > {MOST_ITEMS} then drop(id) else room = room - size end
+end
+for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, math.ceil(ARGV[1] * 1000)) end
+return missing
+"""
+_LOAD = f"""{_EXPIRE}
+local found = {{}}
+for _, id in ipairs(redis.call('ZRANGE', KEYS[3], 0, -1)) do
+  table.insert(found, {{redis.call('HGET', KEYS[1], id), redis.call('HGET', KEYS[2], id)}})
+end
+return found
+"""
+
+
+def scope_of(info: ServerInfo) -> str:
+    """Token ids mean something only to the tokenizer that made them."""
+    names = info.served_model_name, info.tokenizer_path or info.model_path, info.revision
+    return xxh3_64_hexdigest(msgspec.json.encode(names))
+
+
+class HotStore:
+    """Methods raise `UnavailableError`."""
+
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    async def save(
+        self,
+        scope: str,
+        heats: Mapping[int, Heat],
+        items: Mapping[int, Item],
+        seconds: float,
+        max_bytes: int,
+    ) -> set[int]:
+        """Returns the ids in `heats` whose item is neither given nor stored."""
+        encode = msgspec.msgpack.encode
+        words = [
+            word
+            for name, heat in heats.items()
+            for word in (name, encode(heat), encode(items[name]) if name in items else b"")
+        ]
+        return set(map(int, await self._run(_SAVE, scope, seconds, max_bytes, *words)))
+
+    async def load(self, scope: str) -> list[tuple[Item, Heat]]:
+        """The most used first."""
+        found = []
+        for item, heat in await self._run(_LOAD, scope):
+            with suppress(msgspec.DecodeError, TypeError):
+                found.append((_ITEM.decode(item), msgspec.msgpack.decode(heat, type=Heat)))
+        return sorted(found, key=lambda pair: -pair[1].uses)
+
+    async def _run(self, script: str, scope: str, *words: Any) -> Any:
+        keys = [f"stoker:hot:v1:{scope}:{part}" for part in ("items", "heat", "expiry")]
+        try:
+            async with asyncio.timeout(3):
+                return await self._redis.eval(script, len(keys), *keys, *words)
+        except (RedisError, OSError) as error:
+            raise UnavailableError(f"Redis is away ({type(error).__name__})") from None

@@ -1,0 +1,93 @@
+"""A copy of a collection: list it, watch it for a while, and list it again."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import msgspec
+
+from stoker.kube.api import Kube, KubeError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+#: Nothing that a lost or silent watch misses stays unknown for longer.
+RELIST_SECONDS = 30
+
+
+class _Meta(msgspec.Struct, rename="camel"):
+    name: str = ""
+    resource_version: str = ""
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Object(msgspec.Struct):
+    metadata: _Meta
+    items: list[msgspec.Raw] = []
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class Watched(Generic[T]):
+    """While the API server is away, `items` stays as it was."""
+
+    def __init__(
+        self, kube: Kube, path: str, selector: str, read: Callable[[msgspec.Raw], T]
+    ) -> None:
+        self.items: dict[str, T] = {}
+        self.listed = asyncio.Event()
+        self.on_change: Callable[[], object] = lambda: None
+        self._kube = kube
+        self._path = path
+        self._query = {"labelSelector": selector} if selector else {}
+        self._read = read
+
+    async def follow(self) -> None:
+        problem = None
+        while True:
+            try:
+                version = await self._list()
+                problem = None
+                await self._watch(version)
+            except (KubeError, msgspec.DecodeError) as error:
+                if str(error) != problem:
+                    log.warning("watching %s: %s", self._path, problem := str(error))
+                await asyncio.sleep(random.uniform(0.5, 1.5))
+            await asyncio.sleep(0.2)  # a proxy may end every watch at once
+
+    async def _list(self) -> str:
+        items: dict[str, T] = {}
+        next_page = ""
+        while True:
+            query = self._query | {"limit": "200", "continue": next_page}
+            body = await self._kube.call("GET", self._path, query=query)
+            page = msgspec.json.decode(body, type=_Object)
+            items |= {_name_of(raw): self._read(raw) for raw in page.items}
+            if not (next_page := page.metadata.next_page):
+                break
+        self.items = items
+        self.listed.set()
+        self.on_change()
+        return page.metadata.resource_version
+
+    async def _watch(self, version: str) -> None:
+        query = self._query | {"resourceVersion": version}
+        is_current = True
+        async for line in self._kube.watch(self._path, query, RELIST_SECONDS):
+            event = msgspec.json.decode(line, type=_Event)
+            # An error, such as 410 for a version that is too old, is the stream's last event.
+            is_current = is_current and event.type != "ERROR"
+            if is_current and event.type == "DELETED":
+                self.items.pop(_name_of(event.object), None)
+            elif is_current:
+                self.items[_name_of(event.object)] = self._read(event.object)
+            self.on_change()
+
+
+def _name_of(raw: msgspec.Raw) -> str:
+    return msgspec.json.decode(raw, type=_Object).metadata.name

@@ -1,0 +1,1 @@
+"""The operator: registries, warming and readiness gates."""

@@ -1,0 +1,57 @@
+"""`stoker warm`: the operator's warming, for engines that are given by URL."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+from stoker.registry.service import Registry
+from stoker.tasks import Tasks
+from stoker_operator.settings import WarmSettings
+from stoker_operator.warming.items import Budget, Declared, declared_in
+from stoker_operator.warming.progress import Progress
+from stoker_operator.warming.warmer import Warmer
+
+
+async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
+    """Whether every engine took all that it was given."""
+
+    def settled(name: str, progress: Progress, seconds: float) -> None:
+        say(f"{name} warmed in {seconds:.1f} s: {progress.summary}")
+
+    def declared() -> Declared:
+        budget = Budget(settings.seconds, settings.cache_percent)
+        return declared_in(sorted(registry.copy.records.items()), budget)
+
+    registry, tasks = Registry.open(settings.redis_url, settings.schemas_dir), Tasks()
+    try:
+        await registry.copy.sync()
+        tasks.start(registry.copy.follow())
+        async with Warmer(registry, settings.redis_url, settings.api_key, settled) as warmer:
+            wanted, changes = declared(), registry.copy.changes
+            urls = dict.fromkeys(url.rstrip("/") for url in settings.worker_urls)
+            jobs = [warmer.add(url, url, url, wanted) for url in urls]
+            give_up_at = monotonic() + settings.seconds
+            said: set[str] = set()
+            while True:
+                await asyncio.sleep(0.05)
+                if settings.watch and changes != registry.copy.changes:
+                    wanted, changes = declared(), registry.copy.changes
+                    for job in jobs:
+                        job.want(wanted)
+                problems = [f"{job.name}: {why}" for job in jobs for why in job.progress.problems]
+                for problem in (problem for problem in problems if problem not in said):
+                    say(problem)
+                said = set(problems)
+                is_late = monotonic() > give_up_at
+                if not settings.watch and all(_has_ended(job.progress, is_late) for job in jobs):
+                    break
+            for job in (job for job in jobs if not job.progress.up_since):
+                say(f"{job.name}: not up after {settings.seconds:g} s")
+            return not problems and all(job.progress.is_settled for job in jobs)
+    finally:
+        await tasks.stop()
+        await registry.close()
+
+
+def _has_ended(progress: Progress, is_late: bool) -> bool:
+    return progress.is_idle or (is_late and bool(progress.problem or not progress.up_since))

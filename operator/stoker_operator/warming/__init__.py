@@ -1,0 +1,1 @@
+"""Warming, with or without Kubernetes."""

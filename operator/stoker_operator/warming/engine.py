@@ -1,0 +1,110 @@
+"""The calls that warming makes. An engine's errors echo the input, so none is passed on."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from stoker.prompts.blocks import pack
+from stoker.wire.reports import ServerInfo
+from stoker_operator.warming.items import GENERATE, generate
+
+USER_AGENT = "stoker-warm"
+
+
+class GoneError(Exception):
+    def __init__(self, in_flight: bool) -> None:
+        #: False when it was gone before the call.
+        self.in_flight = in_flight
+
+
+class UnfitError(Exception):
+    """The engine cannot be warmed now, whatever the item."""
+
+
+class RefusedError(Exception):
+    """The engine will not take this item."""
+
+
+def open_session(api_key: str | None) -> aiohttp.ClientSession:
+    key = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    return aiohttp.ClientSession(
+        # The engine closes an idle connection after 5 s, which would look like a crash.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        headers={"user-agent": USER_AGENT, "content-type": "application/json"} | key,
+        timeout=aiohttp.ClientTimeout(total=600, sock_connect=2),
+    )
+
+
+class Engine:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session = session
+        self._url = url
+
+    async def is_up(self) -> bool:
+        limit = aiohttp.ClientTimeout(total=5, sock_connect=1)
+        try:
+            async with self._session.get(f"{self._url}/ready", timeout=limit) as answer:
+                return answer.status < 500
+        except (aiohttp.ClientError, OSError):
+            return False
+
+    async def info(self) -> ServerInfo:
+        try:
+            return msgspec.convert(await self._call("GET", "/server_info"), ServerInfo)
+        except (RefusedError, msgspec.ValidationError):
+            raise UnfitError("the server does not answer like SGLang") from None
+
+    async def tokens(self, chat: Mapping[str, Any]) -> bytes:
+        answer = await self._call("POST", "/v1/tokenize", chat)
+        return pack(answer.get("tokens") or [])
+
+    async def send(self, path: str, body: Mapping[str, Any], rank: int | None) -> int:
+        """The cached tokens, as far as the route reports them."""
+        if rank is not None:
+            body = {**body, "routed_dp_rank": rank}
+        answer = await self._call("POST", path, body)
+        meta = answer.get("meta_info") or {}
+        if (finish := meta.get("finish_reason") or {}).get("type") == "abort":
+            raise _fault(finish.get("status_code") or 503, str(finish.get("message")))
+        if any(choice.get("finish_reason") == "abort" for choice in answer.get("choices", ())):
+            raise _fault(503, "")
+        return int(meta.get("cached_tokens") or 0)
+
+    async def holds_canary(self, info: ServerInfo) -> bool:
+        """One page of cache that only warming uses. Asking for it puts it back."""
+        body = generate([1] * ((info.page_size or 1) + 1)) | {"cache_salt": "stoker-canary"}
+        return await self.send(GENERATE, body, 0 if info.dp_size > 1 else None) > 0
+
+    async def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        data = body and json.dumps(body)
+        try:
+            async with self._session.request(method, self._url + path, data=data) as response:
+                status, text = response.status, await response.text(errors="replace")
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            raise GoneError(in_flight=False) from None
+        except TimeoutError:
+            raise UnfitError("the engine does not answer") from None
+        except (aiohttp.ClientError, OSError):
+            raise GoneError(in_flight=True) from None
+        try:
+            answer = json.loads(text)
+        except ValueError:
+            answer = None
+        if status != 200 or not isinstance(answer, dict) or "error" in answer:
+            raise _fault(status, text)
+        return answer
+
+
+def _fault(status: int, text: str) -> Exception:
+    if status == 401:
+        return UnfitError("the engine refuses the key")
+    if status in (429, 503):
+        return UnfitError("the engine is busy")
+    if "Grammar preprocessing timed out" in text:
+        return RefusedError("compiling it timed out")
+    if "Failed to compile" in text:
+        return RefusedError("it does not compile")
+    return RefusedError(f"the engine answered {status}{' with an error' * (status == 200)}")

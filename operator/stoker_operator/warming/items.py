@@ -1,0 +1,156 @@
+"""What a replica should hold, and which prefixes fit its budget. Nothing here does I/O."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stoker.hot.items import Heat, HotGrammar, HotPrefix, Item
+from stoker.placement.homes import find_homes, slot_of
+from stoker.prompts.blocks import (
+    TOKEN_BYTES,
+    Key,
+    Partition,
+    extend,
+    start_chain,
+    tokens_in,
+    unpack,
+)
+from stoker.registry.records import Record, Version
+from stoker.schemas.modes import Kind
+from stoker.schemas.text import digest_of
+from stoker.wire.constraints import Grammar
+
+CHAT, GENERATE = "/v1/chat/completions", "/generate"
+_QUESTION = {"role": "user", "content": "Hello."}
+
+
+class Request(NamedTuple):
+    """One call that warms something. Its name is safe to log, and its body is not."""
+
+    name: str
+    digest: str
+    path: str
+    body: Mapping[str, Any]
+
+
+class DeclaredPrefix(NamedTuple):
+    request: Request
+    #: None for every model.
+    model: str | None
+
+
+class Budget(NamedTuple):
+    seconds: float
+    cache_percent: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Declared:
+    budget: Budget
+    grammars: Sequence[Request] = ()
+    prefixes: Sequence[DeclaredPrefix] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    name: str
+    tokens: bytes
+    key: Key
+    partition: Partition = field(default_factory=Partition)
+    shares: Sequence[tuple[int, float]] = ()
+    #: A declared prefix goes through the engine's chat template, as real requests will.
+    chat: Request | None = None
+
+    def by_ids(self) -> Request:
+        adapter, salt, extra_key = self.partition
+        named = {"lora_path": adapter, "cache_salt": salt, "extra_key": extra_key}
+        body = generate(unpack(self.tokens)) | {name: v for name, v in named.items() if v}
+        return Request(self.name, digest_of(self.tokens.hex()), GENERATE, body)
+
+
+def generate(ids: list[int], **sampling: Any) -> dict[str, Any]:
+    return {"input_ids": ids, "sampling_params": {"max_new_tokens": 0} | sampling}
+
+
+def chat(messages: Sequence[Any] = (), tokens: int = 1, **fields: Any) -> dict[str, Any]:
+    asked = [] if messages and messages[-1].get("role") == "user" else [_QUESTION]
+    return {"model": "default", "messages": [*messages, *asked], "max_tokens": tokens} | fields
+
+
+def declared_in(records: Iterable[tuple[str, Record]], budget: Budget) -> Declared:
+    """Every active version of a schema, and the latest of a prefix, in the order given."""
+    grammars: dict[str, Request] = {}
+    prefixes = []
+    for key, record in records:
+        active = [version for version in reversed(record.versions) if version.state == "active"]
+        for version in active:
+            name = f"{key}@{version.version}"
+            if version.kind is Kind.PREFIX:
+                prefixes.append(_declared_prefix(name, version))
+                break
+            grammar = Grammar.of(version.kind, version.grammar or version.text)
+            grammars.setdefault(version.grammar_digest, _compiling(name, grammar))
+    return Declared(budget, list(grammars.values()), prefixes)
+
+
+def learned_in(hot: Iterable[tuple[Item, Heat]], model: str) -> tuple[list[Request], list[Prefix]]:
+    grammars, prefixes = [], []
+    for item, heat in hot:
+        if isinstance(item, HotPrefix):
+            key = key_of(item.tokens, model, item.partition)
+            prefixes.append(
+                Prefix("a learned prefix", item.tokens, key, item.partition, heat.shares)
+            )
+        elif isinstance(item, HotGrammar):
+            grammars.append(_compiling("a learned schema", Grammar(item.field, item.text)))
+        else:
+            body = chat(**json.loads(item.fields_json))
+            grammars.append(Request("a learned tool list", digest_of(item.fields_json), CHAT, body))
+    return grammars, prefixes
+
+
+def key_of(tokens: bytes, model: str, partition: Partition) -> Key:
+    return Key(len(tokens) // TOKEN_BYTES, extend(start_chain(model, *partition), tokens)[1])
+
+
+def choose_prefixes(
+    declared: Sequence[Prefix],
+    learned: Sequence[Prefix],
+    replica: str,
+    replicas: Collection[str],
+    room: int,
+) -> list[Prefix]:
+    """Those whose home this replica is, then the other declared ones, while `room` tokens last.
+
+    How popular a declared prefix will be is not known, so it may need every replica.
+    """
+    slot, slots = slot_of(replica), sorted({slot_of(name) for name in (replica, *replicas)})
+
+    def is_home(prefix: Prefix) -> bool:
+        if not prefix.key.blocks:
+            return True
+        homes = find_homes(prefix.key.blocks, prefix.shares or [(0, 0.0)], slots)
+        return slot in homes.order[: homes.wanted]
+
+    at_home = [prefix for prefix in (*declared, *learned) if is_home(prefix)]
+    chosen = []
+    held: set[int] = set()
+    for prefix in at_home + [prefix for prefix in declared if not is_home(prefix)]:
+        cost = prefix.key.tokens - tokens_in(len(held.intersection(prefix.key.blocks)))
+        if cost <= room:
+            chosen.append(prefix)
+            room -= cost
+            held.update(prefix.key.blocks)
+    return chosen
+
+
+def _compiling(name: str, grammar: Grammar) -> Request:
+    body = generate([1], **{grammar.field: grammar.text})
+    return Request(name, digest_of(grammar.text), GENERATE, body)
+
+
+def _declared_prefix(name: str, version: Version) -> DeclaredPrefix:
+    fields = json.loads(version.text)
+    model = fields.pop("model", None)
+    return DeclaredPrefix(Request(name, version.digest, CHAT, chat(**fields)), model)

@@ -1,0 +1,85 @@
+"""Fill one replica's caches, and remember what they hold."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from stoker.prompts.blocks import Key
+from stoker.tasks import together
+from stoker.wire.reports import ServerInfo
+from stoker_operator.warming import items
+from stoker_operator.warming.engine import Engine, RefusedError
+from stoker_operator.warming.items import CHAT, Prefix, Request
+from stoker_operator.warming.trials import Subject, Trials, WithheldError
+
+_GRAMMARS_AT_ONCE = 4
+
+
+class Rank:
+    def __init__(
+        self,
+        name: str,
+        number: int | None,
+        engine: Engine,
+        info: ServerInfo,
+        subject: Subject,
+        trials: Trials,
+    ) -> None:
+        self.name = name
+        self.grammars = self.prefixes = 0
+        #: By digest.
+        self.failures: dict[str, str] = {}
+        self._send = partial(engine.send, rank=number)
+        self._is_proven = partial(trials.is_proven, info)
+        self._send_safely = partial(trials.send, subject, info)
+        self._page = info.page_size or 1
+        #: What is warm, and what the engine has refused and would refuse again.
+        self._done: set[str] = set()
+
+    async def exercise(self) -> None:
+        """The first decode, and the first constrained one, each load code."""
+        for fields in ({}, {"response_format": {"type": "json_object"}}):
+            with suppress(RefusedError):  # a base model has no chat template
+                await self._send(CHAT, items.chat([], 4, **fields))
+
+    async def compile(self, grammars: Sequence[Request]) -> None:
+        async def each(requests: Iterable[Request]) -> None:
+            for request in requests:
+                if await self._warm(request):
+                    self.grammars += 1
+
+        proven = (request for request in grammars if self._is_proven(request.digest))
+        await together(each(proven) for _ in range(_GRAMMARS_AT_ONCE))
+        await each(grammars)  # one at a time, so that a crash has one suspect
+
+    async def cache(
+        self, prefixes: Sequence[Prefix], announce: Callable[[str, Key], Awaitable[None]]
+    ) -> None:
+        for prefix in prefixes:
+            if prefix.chat and prefix.chat.digest in self._done:
+                continue
+            by_ids = prefix.by_ids()
+            if not await self._warm(request := prefix.chat or by_ids):
+                continue
+            cached = 0
+            with suppress(RefusedError):
+                cached = await self._send(by_ids.path, by_ids.body)
+            if cached and cached >= prefix.key.tokens - self._page:
+                self.prefixes += 1
+                await announce(self.name, prefix.key)
+            else:
+                self.failures[request.digest] = f"{prefix.name}: it did not stay cached"
+
+    async def _warm(self, request: Request) -> bool:
+        if request.digest in self._done:
+            return False
+        try:
+            await self._send_safely(request.digest, partial(self._send, request.path, request.body))
+            self.failures.pop(request.digest, None)
+        except WithheldError as error:
+            self.failures[request.digest] = f"{request.name}: {error}"
+            return False
+        except RefusedError as error:
+            self.failures[request.digest] = f"{request.name}: {error}"
+        self._done.add(request.digest)
+        return request.digest not in self.failures

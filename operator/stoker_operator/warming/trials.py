@@ -1,0 +1,108 @@
+"""An item can crash an engine, so one engine tries it before the others get it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from stoker.registry.quarantine import Quarantine
+from stoker.tasks import Tasks
+from stoker.wire.reports import ServerInfo
+from stoker_operator.warming.engine import GoneError
+
+#: A deletion or an eviction shows in the pod by then.
+BLAME_SECONDS = 2.0
+_MOST_PROVEN = 200_000
+
+
+class Subject(Protocol):
+    #: The engine, with the life that it is in.
+    identity: str
+    is_gated: bool
+    is_leaving: bool
+
+
+class WithheldError(Exception):
+    """Engines have died with this item in flight."""
+
+
+class Trials:
+    """What one model on one engine version has survived says nothing about another."""
+
+    def __init__(self, quarantine: Quarantine, tasks: Tasks) -> None:
+        self._quarantine = quarantine
+        self._tasks = tasks
+        self._proven: set[tuple[str, str, str]] = set()
+        self._under_way: dict[str, asyncio.Task[None]] = {}
+        self._gated_at_work: Counter[str] = Counter()
+
+    def is_proven(self, info: ServerInfo, digest: str) -> bool:
+        return _proof(info, digest) in self._proven
+
+    @contextmanager
+    def at_work(self, subject: Subject, info: ServerInfo) -> Iterator[None]:
+        """While an engine that serves nobody is being warmed, it does the trying."""
+        self._gated_at_work[info.served_model_name] += (is_gated := subject.is_gated)
+        try:
+            yield
+        finally:
+            self._gated_at_work[info.served_model_name] -= is_gated
+
+    async def send(
+        self, subject: Subject, info: ServerInfo, digest: str, call: Callable[[], Awaitable[object]]
+    ) -> None:
+        proof = _proof(info, digest)
+        while proof not in self._proven:
+            if trial := self._under_way.get(digest):
+                await asyncio.wait([trial])
+            elif not subject.is_gated and self._gated_at_work[info.served_model_name]:
+                await asyncio.sleep(0.1)
+            else:
+                break
+        record = self._quarantine.of(digest)
+        if record.is_quarantined:
+            raise WithheldError("it is quarantined")
+        if proof in self._proven:
+            try:
+                await call()
+            except GoneError as error:
+                if error.in_flight:
+                    self._proven.discard(proof)  # next time it goes alone, and can be blamed
+                raise
+        elif record.crashes and not subject.is_gated:
+            raise WithheldError("an engine died with it, so only a gated pod may try it")
+        else:
+            errors: list[Exception] = []
+            # The crash that ends this caller must not end the verdict.
+            trial = self._tasks.start(self._try(subject, proof, call, errors))
+            self._under_way[digest] = trial
+            await asyncio.wait([trial])
+            for failure in errors:
+                raise failure
+
+    async def _try(
+        self,
+        subject: Subject,
+        proof: tuple[str, str, str],
+        call: Callable[[], Awaitable[object]],
+        errors: list[Exception],
+    ) -> None:
+        identity, digest = subject.identity, proof[-1]
+        try:
+            await call()
+            if len(self._proven) >= _MOST_PROVEN:
+                self._proven.clear()
+            self._proven.add(proof)
+        except Exception as error:
+            errors.append(error)
+            if isinstance(error, GoneError) and error.in_flight:
+                await asyncio.sleep(BLAME_SECONDS)
+                if not subject.is_leaving:
+                    self._quarantine.crashed(digest, identity)
+        finally:
+            del self._under_way[digest]
+
+
+def _proof(info: ServerInfo, digest: str) -> tuple[str, str, str]:
+    return info.served_model_name, info.version, digest

@@ -1,0 +1,90 @@
+"""The jobs, and what they share."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AsyncExitStack, suppress
+from time import monotonic
+from typing import Self
+
+from redis.exceptions import RedisError
+
+from stoker import gossip
+from stoker.hot.items import Heat, Item
+from stoker.hot.store import HotStore, scope_of
+from stoker.prompts.blocks import Key
+from stoker.redis import connect, disconnect
+from stoker.registry.quarantine import Quarantine
+from stoker.registry.service import Registry
+from stoker.registry.store import UnavailableError
+from stoker.tasks import Tasks
+from stoker.wire.reports import ServerInfo
+from stoker_operator.warming.engine import Engine, open_session
+from stoker_operator.warming.items import Declared
+from stoker_operator.warming.job import Job
+from stoker_operator.warming.progress import Progress
+from stoker_operator.warming.trials import Trials
+
+log = logging.getLogger(__name__)
+
+
+class Warmer(AsyncExitStack):
+    def __init__(
+        self,
+        registry: Registry,
+        redis_url: str | None,
+        api_key: str | None,
+        on_settled: Callable[[str, Progress, float], None],
+    ) -> None:
+        super().__init__()
+        self.jobs: dict[str, Job] = {}
+        self._tasks = Tasks()
+        self.trials = Trials(Quarantine(registry, self._tasks), self._tasks)
+        self._redis = connect(redis_url) if redis_url else None
+        self._api_key = api_key
+        self._on_settled = on_settled
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._quiet_until = 0.0
+
+    async def __aenter__(self) -> Self:
+        self._session = await self.enter_async_context(open_session(self._api_key))
+        if self._redis:
+            self.push_async_callback(disconnect, self._redis)
+        self.push_async_callback(self._tasks.stop)
+        return self
+
+    def add(self, name: str, identity: str, url: str, declared: Declared) -> Job:
+        job = self.jobs[name] = Job(name, identity, Engine(self._session, url), declared, self)
+        self._running[name] = self._tasks.start(job.run())
+        return job
+
+    def remove(self, name: str) -> None:
+        del self.jobs[name]
+        self._running.pop(name).cancel()
+
+    def replicas_of(self, model: str) -> Collection[str]:
+        return [
+            replica
+            for job in self.jobs.values()
+            if job.info and job.info.served_model_name == model
+            for replica in job.info.replicas(job.name)
+        ]
+
+    async def learned(self, info: ServerInfo) -> Sequence[tuple[Item, Heat]]:
+        with suppress(UnavailableError):
+            return await HotStore(self._redis).load(scope_of(info)) if self._redis else ()
+        return ()
+
+    async def announce(self, replica: str, prefix: Key) -> None:
+        if not self._redis or monotonic() < self._quiet_until:
+            return
+        message = gossip.encode(gossip.Warmed(replica, [prefix]))
+        try:
+            async with asyncio.timeout(1):
+                await self._redis.publish(gossip.channel(self._redis), message)
+        except (RedisError, OSError):
+            # A frozen Redis must not use up the budget. Routers find out from the engine.
+            self._quiet_until = monotonic() + 30
+
+    def settled(self, name: str, progress: Progress, seconds: float) -> None:
+        self._on_settled(name, progress, seconds)

@@ -1,0 +1,22 @@
+"""Word that a replica is warm can come before the router has met it."""
+
+from collections import deque
+
+from stoker.gossip import Warmed
+from stoker.prompts.blocks import Key
+
+_KEPT_SECONDS = 15
+
+
+class RecentlyWarmed:
+    def __init__(self) -> None:
+        self._heard: deque[tuple[float, Warmed]] = deque(maxlen=20_000)
+
+    def add(self, warmed: Warmed, now: float) -> None:
+        while self._heard and now - self._heard[0][0] > _KEPT_SECONDS:
+            self._heard.popleft()
+        self._heard.append((now, warmed))
+
+    def of(self, replica: str, now: float) -> list[Key]:
+        recent = (warmed for at, warmed in self._heard if now - at <= _KEPT_SECONDS)
+        return [key for warmed in recent if warmed.replica == replica for key in warmed.prefixes]

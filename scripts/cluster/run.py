@@ -1,0 +1,73 @@
+"""Start the test cluster, load its images, run a command in it, and end it."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from scripts.engines import MODEL, install_engine
+from stoker.errors import StokerError
+from stoker.prompts.loading import find_tokenizer
+
+ROOT = Path(__file__).parents[2]
+_IMAGE = ROOT / "build/image"
+
+
+def bed(*words: object, check: bool = True) -> int:
+    command = ["bash", str(ROOT / "scripts/cluster/bed.sh"), *map(str, words)]
+    status = subprocess.run(command).returncode
+    if status and check:
+        raise StokerError(f"bed.sh {words[0]} failed")
+    return status
+
+
+def build_image() -> None:
+    """As the Dockerfile does, but for the Python of the cluster's base image."""
+    pins = re.findall(r"^[\w.-]+==[^\\\n]+", (ROOT / "requirements-dev.txt").read_text(), re.M)
+    versions, text = _IMAGE / "versions.txt", "\n".join(pins)
+    is_current = versions.exists() and versions.read_text() == text
+    if not is_current:
+        shutil.rmtree(_IMAGE, ignore_errors=True)
+    pip = [sys.executable, "-m", "pip", "--python", "/usr/bin/python3", "install", "-qq"]
+    with tempfile.NamedTemporaryFile("w") as constraints:
+        print(text, file=constraints, flush=True)
+        flags = ["--no-deps", "--upgrade"] if is_current else ["--constraint", constraints.name]
+        subprocess.run([*pip, "--target", _IMAGE / "app", *flags, ROOT], check=True)
+    versions.write_text(text)
+
+
+def load_images() -> None:
+    bed("image", "stoker:0.1.0", _IMAGE, "--entrypoint", "stoker", "--user", 65534)
+    bed("image", "redis:8.2", "-", "--add", "redis-server")
+    bed("image", "bed/sglang", "-", "--add", "lscpu")
+
+
+def main(command: list[str]) -> int:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    with tempfile.TemporaryDirectory(prefix="stoker-bed-") as state:
+        os.environ["BED_STATE"] = state
+        try:
+            try:
+                if os.geteuid() or not shutil.which("micromamba"):
+                    raise StokerError("it needs root, Debian 12 and micromamba")
+                # Nothing can be downloaded from inside.
+                install_engine()
+                find_tokenizer(MODEL)
+                bed("up")
+            except StokerError as error:
+                print(f"SKIPPED the cluster tier: {error}", file=sys.stderr)
+                return 1 if os.environ.get("CI") else 0
+            build_image()
+            load_images()
+            return bed("exec", "env", "HF_HUB_OFFLINE=1", *command, check=False)
+        finally:
+            if os.geteuid() == 0:
+                bed("down", check=False)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

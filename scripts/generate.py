@@ -1,0 +1,45 @@
+"""Rewrite every generated file."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from scripts import reference, schemas
+
+ROOT = Path(__file__).parents[1]
+INSTALL = "manifests/install/stoker.yaml"
+
+
+def from_code() -> dict[str, str]:
+    return {
+        "docs/reference.md": reference.page(),
+        "charts/stoker/values.yaml": schemas.values_file(),
+        "charts/stoker/values.schema.json": schemas.values_schema(),
+        "charts/stoker/crds/schemaregistry.yaml": schemas.crd(),
+        "manifests/crd.yaml": schemas.crd(),
+    }
+
+
+def rendered_install(helm: str) -> str:
+    flags = "--namespace stoker --skip-tests --values manifests/install/values.yaml"
+    command = [helm, "template", "stoker", "charts/stoker", *flags.split()]
+    text = subprocess.check_output(command, cwd=ROOT, text=True)
+    return schemas.GENERATED + "".join(f"{line}\n" for line in text.splitlines() if line.strip())
+
+
+def find_helm() -> str | None:
+    return shutil.which("helm") or shutil.which(Path.home() / ".cache/stoker-bed/conda/bin/helm")
+
+
+def main() -> None:
+    for name, text in from_code().items():
+        (ROOT / name).parent.mkdir(exist_ok=True)
+        (ROOT / name).write_text(text)
+    if not (helm := find_helm()):
+        sys.exit(f"{INSTALL} needs helm")
+    (ROOT / INSTALL).write_text(rendered_install(helm))
+
+
+if __name__ == "__main__":
+    main()

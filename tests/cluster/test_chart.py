@@ -1,0 +1,180 @@
+"""What the chart renders, judged by the API server and by SGLang's own parser."""
+
+import asyncio
+import json
+import re
+
+import pytest
+import yaml
+
+from scripts.generate import INSTALL, rendered_install
+from stoker_cli.main import build_parser
+from tests.cluster.support import CHART, ROOT, CommandError, render, run
+
+MINIMAL = {"pools": {"default": {"model": "org/name"}}}
+PRODUCTION = yaml.safe_load((ROOT / "manifests/examples/values-production.yaml").read_text())
+THIRD_PARTY = ("LeaderWorkerSet", "ScaledObject", "HTTPRoute")
+
+
+def pool(**values):
+    return {"pools": {"default": {"model": "org/name"} | values}}
+
+
+def one(objects, kind, name):
+    (found,) = [o for o in objects if (o["kind"], o["metadata"]["name"]) == (kind, name)]
+    return found
+
+
+def templates(objects):
+    for found in objects:
+        spec = found.get("spec", {})
+        holder = spec.get("leaderWorkerTemplate", spec)
+        yield from (
+            holder[k] for k in ("template", "leaderTemplate", "workerTemplate") if k in holder
+        )
+
+
+def containers(objects, name):
+    return [c for t in templates(objects) for c in t["spec"]["containers"] if c["name"] == name]
+
+
+@pytest.mark.parametrize("helm", ["helm", "helm3"])
+async def test_the_api_server_takes_it_all_and_every_pod_meets_the_restricted_standard(space, helm):
+    await run(
+        "kubectl", "label", "namespace", space.name, "pod-security.kubernetes.io/enforce=restricted"
+    )
+    objects = await render(PRODUCTION, helm)
+    assert {o["kind"] for o in objects} >= {*THIRD_PARTY, "HorizontalPodAutoscaler", "Ingress"}
+    for found in objects:
+        found["metadata"]["namespace"] = space.name
+    await space.apply(*(o for o in objects if o["kind"] == "ServiceAccount"))
+    pods = [
+        {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": t["metadata"] | {"name": f"p{n}"},
+            "spec": t["spec"],
+        }
+        for n, t in enumerate(templates(objects))
+    ]
+    for pod in pods:
+        pod["spec"].pop("runtimeClassName", None)  # this cluster has none
+        if pod["spec"]["containers"][0]["name"] == "redis":
+            pod["spec"] = pod["spec"] | {"volumes": [{"name": "data", "emptyDir": {}}]}
+    built_in = [o for o in objects if o["kind"] not in THIRD_PARTY]
+    await space.apply(*built_in, *pods, flags=["--dry-run=server", "--validate=strict"])
+
+
+async def test_the_manifests_are_current_and_valid(space):
+    assert await asyncio.to_thread(rendered_install, "helm") == (ROOT / INSTALL).read_text()
+    await space.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "stoker"}})
+    await run("kubectl", "apply", "--dry-run=server", "-k", ROOT / "manifests/install")
+    await space.kubectl(
+        "apply", "--dry-run=server", "-f", ROOT / "manifests/examples/adopted-pods.yaml"
+    )
+
+
+async def test_every_flag_is_one_that_sglang_and_stoker_take(engine_dir):
+    more = pool(revision="main", chatTemplate="x", grammarBackend="llguidance")
+    more |= {"ipv6": True, "router": {"registeredSchemasOnly": True}}
+    objects = await render(PRODUCTION) + await render(more)
+    lines = [
+        [re.sub(r"\$\(\w+\)", "1", a) for a in c["args"]] for c in containers(objects, "engine")
+    ]
+    script = """if True:
+        import argparse, json, sys
+        from sglang.srt.server_args import ServerArgs
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        ServerArgs.add_cli_args(parser)
+        print(json.dumps([parser.parse_args(line).nnodes for line in json.load(sys.stdin)]))
+    """
+    python = "env", "SGLANG_USE_CPU_ENGINE=1", engine_dir / "bin/python"
+    output = await run(*python, "-c", script, given=lines)
+    assert sorted(json.loads(output.splitlines()[-1])) == [1, 1, 1, 2, 2]
+    for container in containers(objects, "router") + containers(objects, "operator"):
+        assert build_parser().parse_args(container["args"]).host
+
+
+@pytest.mark.parametrize("helm", ["helm", "helm3"])
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({}, "pools.default.model=ORG/NAME"),
+        (pool(replica=2), "replica"),
+        (pool(replicas="two"), "replicas"),
+        (pool(autoscaling={"kind": "keda"}), "prometheusUrl"),
+        (pool(nodes=2, tensorParallel=3), "do not divide"),
+        ({"pools": {"Bad_Name": {"model": "m"}}}, "Bad_Name"),
+        (MINIMAL | {"registry": {"schemas": [{"name": "a", "version": 1, "text": {}}]}}, "text"),
+    ],
+)
+async def test_a_wrong_value_is_named(helm, values, complaint):
+    with pytest.raises(CommandError, match=complaint):
+        await render(values, helm)
+
+
+async def test_a_zero_or_false_overrides_a_default_and_text_stays_text():
+    template = '{{ bos_token }} "x": $(HOME)\r\n---\n\t#é'
+    objects = await render(pool(replicas=0, gpus=0, kvEvents=False, chatTemplate=template))
+    (engine,) = containers(objects, "engine")
+    assert one(objects, "StatefulSet", "stoker-pool-default")["spec"]["replicas"] == 0
+    assert (engine["resources"], "kv-events" in str(engine["args"])) == ({}, False)
+    assert one(objects, "ConfigMap", "stoker-pool-default")["data"] == {"chat.jinja": template}
+
+
+async def test_probes_and_grace_periods_allow_for_slow_loads_busy_engines_and_long_streams():
+    objects = await render(MINIMAL | {"ingress": {"enabled": True}})
+    (engine,) = containers(objects, "engine")
+    assert (
+        engine["startupProbe"]["periodSeconds"] * engine["startupProbe"]["failureThreshold"] > 900
+    )
+    assert min(engine[f"{kind}Probe"]["timeoutSeconds"] for kind in ("readiness", "liveness")) > 25
+    for kind, name in (("StatefulSet", "stoker-pool-default"), ("Deployment", "stoker-router")):
+        assert (
+            one(objects, kind, name)["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+            > 70
+        )
+    nginx = {
+        k.split("/")[1]: v
+        for k, v in one(objects, "Ingress", "stoker")["metadata"]["annotations"].items()
+    }
+    assert (nginx["proxy-buffering"], nginx["proxy-body-size"]) == ("off", "0")
+    assert int(nginx["proxy-read-timeout"]) > 360
+
+
+async def test_only_leaders_have_the_gate_and_routers_get_each_pools_tokenizer():
+    objects = await render(PRODUCTION)
+    group = one(objects, "LeaderWorkerSet", "stoker-pool-large")["spec"]["leaderWorkerTemplate"]
+    leader, worker = (group[f"{role}Template"]["spec"] for role in ("leader", "worker"))
+    assert ("readinessGates" in leader, "readinessGates" in worker) == (True, False)
+    assert worker["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 8}
+    router = one(objects, "Deployment", "stoker-router")["spec"]["template"]["spec"]
+    mounted = {mount["mountPath"] for mount in router["containers"][0]["volumeMounts"]}
+    flags = [a for c in containers(objects, "engine") for a in c["args"] if "-path=/" in a]
+    assert {flag.partition("=")[2] for flag in flags} == mounted - {"/tmp"}
+    assert "--include=tokenizer*" in router["initContainers"][0]["args"]
+
+
+async def test_network_policies_admit_only_routers_and_the_operator():
+    policies = [o["spec"] for o in await render(MINIMAL) if o["kind"] == "NetworkPolicy"]
+    admitted = {
+        rule["ports"][0]["port"]: [
+            peer["podSelector"]["matchLabels"]["app.kubernetes.io/component"]
+            for peer in rule["from"]
+        ]
+        for policy in policies
+        for rule in policy["ingress"]
+    }
+    assert admitted == {
+        30000: ["router", "operator"],
+        5500: ["router"],
+        6379: ["router", "operator"],
+    }
+
+
+async def test_your_own_redis_and_pods_need_no_pool():
+    values = {"engines": {"labels": {"app": "mine"}}, "redis": {"urlSecret": {"name": "mine"}}}
+    objects = await render(values)
+    assert "StatefulSet" not in {found["kind"] for found in objects}
+    assert "--selector=app=mine" in containers(objects, "router")[0]["args"]
+    await run("helm", "lint", "--strict", CHART, "-f", "-", given=values)
