@@ -29,13 +29,13 @@ def unavailable(reason):
 @pytest.fixture(autouse=True)
 def no_blocking_calls_on_the_loop():
     with blockbuster_ctx(["stoker", "stoker_router", "stoker_operator"]) as calls:
-        # redis-py reads the trusted certificates for each new TLS connection.
-        for name in ("os.stat", "os.path.abspath"):
-            calls.functions[name].can_block_in("ssl.py", "get_default_verify_paths")
-        # The Kubernetes client reads its token again once a minute.
-        calls.functions["io.TextIOWrapper.read"].can_block_in(
-            "incluster_config.py", "_read_token_file"
-        )
+        for call in calls.functions.values():
+            # With each new TLS connection, redis-py looks for changed certificates.
+            call.can_block_in("redis/asyncio/connection.py", "get")
+            # The Kubernetes client reads its token again once a minute.
+            call.can_block_in("incluster_config.py", "_read_token_file")
+            # This one's loop is its own, in a thread.
+            call.can_block_in("kube/api.py", "_log_in")
         yield
 
 

@@ -87,8 +87,9 @@ class Dispatcher:
         self._budget.earn()
         tried: list[str] = []
         retries = lost = 0
-        attempt = self._place(call, tried)
-        if attempt is None:
+        if (attempt := self._place(call, tried)) is None:
+            await self._fleet.hear_from_newcomers()
+        if (attempt := attempt or self._place(call, tried)) is None:
             raise RouterError(503, "no_replica", f"no replica of {call.pool.model} is ready")
         while True:
             try:

@@ -67,6 +67,13 @@ class Fleet:
         self._retiring.add(monitor)
         self._tasks.start(self._retire(monitor, testing))
 
+    async def hear_from_newcomers(self) -> None:
+        """Wait a moment for workers that have just been added or admitted."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                for monitor in list(self.monitors.values()):
+                    await monitor.probed.wait()
+
     def note_warmed(self, warmed: Warmed) -> None:
         self._warmed.add(warmed, monotonic())
         for pool in self.pools.values():

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
 
+from stoker.tasks import wait_for
 from stoker_router.exchange import SilenceError
 from stoker_router.pool import Pool, Target
 from stoker_router.settings import Settings
@@ -26,6 +27,7 @@ class Monitor:
         self.worker = worker
         self.pool: Pool | None = None
         self.probed = asyncio.Event()
+        self._probe_now = asyncio.Event()
         self._settings = settings
         self._pool_for = pool_for
         self._targets: list[Target] = []
@@ -42,6 +44,10 @@ class Monitor:
         if is_admitted != self._is_admitted:
             self._is_admitted = is_admitted
             self._publish()
+            if is_admitted and self._problem:
+                # A rollout ends the next pod as soon as this one is Ready.
+                self.probed.clear()
+                self._probe_now.set()
 
     def mark_down(self, problem: str) -> None:
         """Until the next probe that succeeds."""
@@ -69,8 +75,9 @@ class Monitor:
                 missing = self._missed_probes >= _MISSED_PROBES_BEFORE_DOWN
                 if self._problem or (missing and self.worker.silent_for() > limit):
                     self.mark_down(str(error) or "does not answer")
-            self.probed.set()
-            await asyncio.sleep(self._settings.health_check_interval_secs)
+            if not self._probe_now.is_set():
+                self.probed.set()
+            await wait_for(self._probe_now, self._settings.health_check_interval_secs)
 
     async def test_when_in_doubt(self) -> None:
         """Failed requests are only a suspicion, since a client can cause them."""

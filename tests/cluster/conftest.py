@@ -31,7 +31,8 @@ async def space():
     await run("kubectl", "create", "namespace", space.name)
     await space.kubectl("wait", "--for=create", "serviceaccount/default")
     yield space
-    print(await space.kubectl("get", "pods,sreg,events"))
+    print(await space.kubectl("get", "pods,sreg"))
+    print(await space.kubectl("get", "events", "--field-selector=type=Warning,reason!=Unhealthy"))
     await run("kubectl", "delete", "namespace", space.name, "--wait=false")
 
 

@@ -46,7 +46,8 @@ class Relay:
             async for data in upstream.content.iter_any():
                 if self.mode in ("drop", "down"):
                     request.transport.abort()
-                elif self.mode in ("mute", "hang"):
+                    break
+                if self.mode in ("mute", "hang"):
                     await asyncio.Future()
                 elif self.mode == "gone":
                     data = json.dumps({"type": "ERROR", "object": {"code": 410}}).encode() + b"\n"

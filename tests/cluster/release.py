@@ -132,4 +132,4 @@ async def losing_nothing(client, users=6):
     finally:
         is_over = True
         await running
-    assert (lost, bool(finished)) == ([], True)
+    assert finished and not lost, lost[:5]

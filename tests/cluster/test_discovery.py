@@ -84,6 +84,21 @@ async def test_a_gate_that_nobody_opens_keeps_a_pod_out_only_while_another_serve
     await until(lambda: served.usable == {"cold"})
 
 
+async def test_a_pod_that_has_just_turned_ready_takes_over_without_a_gap(
+    discovering, space, engine_at
+):
+    await engine_at("127.0.0.2")
+    await space.add_pod("old", "127.0.0.2")
+    await space.apply(pod_object("new"))
+    await space.set_status("new", "127.0.0.3", ready=False)
+    served = await discovering(health_check_interval_secs=3600)
+    await engine_at("127.0.0.3")
+    await space.set_status("new", "127.0.0.3")
+    await space.kubectl("delete", "pod", "old")
+    await until(lambda: "old" not in served.usable)
+    assert (await served.post(chat())).replica == "new"
+
+
 async def test_demand_is_counted_for_each_pool(discovering, space, engine_at):
     replica = await engine_at("127.0.0.2")
     await space.add_pod("a", "127.0.0.2", labels={"app": "engine", "stoker.dev/pool": "big"})

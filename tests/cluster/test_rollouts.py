@@ -43,7 +43,7 @@ async def install(space, engine_dir, tmp_path):
 
 
 async def _is_empty(space):
-    return not await space.get("pods")
+    return not await space.get("pods", "-l", "app.kubernetes.io/component!=test")
 
 
 async def test_scaling_upgrades_and_rollbacks_lose_no_request(bed, space, install):

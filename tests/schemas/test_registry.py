@@ -282,8 +282,7 @@ async def test_writes_follow_sentinel_to_the_new_primary(opener, redis, sentinel
 async def test_a_trial_compile_refuses_what_the_static_checks_let_by(engine_dir, opener, tmp_path):
     client = await opener(folder=tmp_path)
     client.registry.screener = Screener(str(engine_dir / "bin/python"))
-    assert (await client.push("a", {"type": "string", "pattern": "^[a-z]{1,200}$"}))[
-        "status"
-    ] == 201
+    relaxed = await client.push("a", {"type": "string", "pattern": "^[a-z]{1,200}$"})
+    assert relaxed["status"] == 201 and "above 128" in relaxed["warnings"][0]
     refusal = await client.push("b", INTEGER | {"minimum": 3, "maximum": 1})
     assert refusal["status"] == 422 and "minimum greater than maximum" in refusal["message"]

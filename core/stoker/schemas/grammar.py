@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stoker.schemas.normal import normalize
-from stoker.schemas.patterns import MAX_REPEATS, refused_part, repeats
+from stoker.schemas.patterns import MAX_BOUND, MAX_REPEATS, largest_bound, refused_part, repeats
 from stoker.schemas.references import inline_references, without_unused
 from stoker.schemas.text import Schema, SchemaError, spell
 from stoker.schemas.tree import BOUNDS, Node, pointer, rebuilt, types_of, walk
@@ -125,6 +125,8 @@ def _string_refusals(node: Node) -> Iterator[tuple[str, str]]:
 def _pattern_refusal(pattern: str) -> str | None:
     if repeats(pattern) > MAX_REPEATS:
         return f"the pattern unrolls to more than {MAX_REPEATS:,} repeats"
+    if largest_bound(pattern) > MAX_BOUND:
+        return f"the engine refuses a repeat bound above {MAX_BOUND} in a pattern"
     part = refused_part(pattern) if pattern else "an empty text"
     return part and f"the engine refuses {part} in a pattern"
 

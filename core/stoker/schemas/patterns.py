@@ -7,6 +7,8 @@ from stoker.schemas.text import SchemaError
 from stoker.schemas.validation import matches
 
 MAX_REPEATS = 10_000
+#: In a schema's pattern, though not in a bare regex, a larger bound fails a check in xgrammar.
+MAX_BOUND = 128
 _TOKEN = re.compile(
     r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|\(\?[a-zA-Z-]+[:)]|\{\d+(?:,\d*)?\}|.", re.S
 )
@@ -35,6 +37,15 @@ def has_lookahead(pattern: str) -> bool:
     return any(token in ("(?=", "(?!") for token in _tokens(pattern))
 
 
+def largest_bound(pattern: str) -> int:
+    return max(map(_bound, _tokens(pattern)), default=1)
+
+
+def _bound(token: str) -> int:
+    is_repeat = token[0] == "{" and len(token) > 1
+    return max(int(bound[:12] or 1) for bound in token[1:-1].split(",")) if is_repeat else 1
+
+
 def repeats(pattern: str) -> int:
     """The largest product of nested repeat bounds, which is how far the compiler unrolls."""
     largest, last = [1], 1
@@ -44,7 +55,7 @@ def repeats(pattern: str) -> int:
         elif token == ")" and len(largest) > 1:
             last = largest.pop()
         elif token[0] == "{" and len(token) > 1:
-            last *= max(int(bound[:12] or 1) for bound in token[1:-1].split(","))
+            last *= _bound(token)
         else:
             last = 1
         largest[-1] = max(largest[-1], last)

@@ -42,10 +42,9 @@ class Writer:
         if tools:
             each = tools.tokens // 8
             parts = (text(Span(tools.start + at * each, each, unique=True)) for at in range(8))
-            prompt["tools"] = [
-                {"type": "function", "function": {"name": part.split()[0], "description": part}}
-                for part in parts
-            ]
+            # sglang-router refuses a tool without parameters.
+            functions = ({"name": p.split()[0], "description": p, "parameters": {}} for p in parts)
+            prompt["tools"] = [{"type": "function", "function": each} for each in functions]
         return prompt
 
 

@@ -4,7 +4,7 @@ metadata:
   {{- include "stoker.metadata" (list . "test" "-test") | nindent 2 }}
   annotations:
     helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    helm.sh/hook-delete-policy: before-hook-creation # kept, so that --logs works
 spec:
   {{- include "stoker.pod" (list . .Values.operator (include "stoker.labels" (list . "test"))) | nindent 2 }}
   restartPolicy: Never
