@@ -20,7 +20,7 @@ test: lint ## Every check; a tier that this host cannot run is skipped, with the
 	$(IN_CLUSTER) $(PYTEST) -m "cluster and not long"
 
 fast: $(READY) ## The tests that need no other program
-	$(PYTEST) -q -m "not (long or slow or engine or redis or process or cluster)"
+	$(PYTEST) -q -m "not (long or slow or engine or redis or process or cluster or browser or prometheus)"
 
 cluster: $(READY) ## Only the tests on a real Kubernetes; needs root, Debian 12 and micromamba
 	$(IN_CLUSTER) $(PYTEST) -m "cluster and not long"

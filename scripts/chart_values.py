@@ -276,6 +276,30 @@ class NetworkPolicy(Model):
     """Peers that may also reach the engines' HTTP port, such as Prometheus."""
 
 
+class Dashboards(Model):
+    enabled: bool = False
+    """Whether to make ConfigMaps for Grafana's sidecar."""
+    labels: Labels = {"grafana_dashboard": "1"}
+    """What the sidecar looks for."""
+    namespace: str = ""
+    """Where it looks, if not here."""
+
+
+class Monitoring(Model):
+    enabled: bool = False
+    """PodMonitors and alert rules. They need the Prometheus operator."""
+    labels: Labels = {}
+    """What your Prometheus selects them by, such as release: kube-prometheus-stack."""
+    interval: Annotated[str, Field(pattern="^[0-9]+[sm]$")] = "15s"
+    """Between scrapes."""
+    dashboards: Dashboards = Dashboards()
+    """The three Grafana dashboards."""
+    sentry_dsn_secret: SecretKey = SecretKey(key="dsn")
+    """Report faults of routers and the operator to Sentry."""
+    otlp_traces_endpoint: str = ""
+    """Send the routers' traces there, by OTLP over HTTP."""
+
+
 class Values(Model):
     pools: Annotated[
         dict[str, Pool],
@@ -310,6 +334,8 @@ class Values(Model):
     """An Ingress to the routers' client port."""
     http_route: HttpRoute = HttpRoute()
     """A Gateway API route to it."""
+    monitoring: Monitoring = Monitoring()
+    """For the engines' own metrics, also set networkPolicy.engineScrapers."""
     network_policy: NetworkPolicy = NetworkPolicy()
     """KV events hold prompts and take no key, so keep this on."""
     global_: Annotated[Fragment, Field(alias="global")] = {}

@@ -1,11 +1,13 @@
 """Rewrite every generated file."""
 
+import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from scripts import reference, schemas
+from stoker_dashboards.build import dashboards
 
 ROOT = Path(__file__).parents[1]
 INSTALL = "manifests/install/stoker.yaml"
@@ -18,6 +20,11 @@ def from_code() -> dict[str, str]:
         "charts/stoker/values.schema.json": schemas.values_schema(),
         "charts/stoker/crds/schemaregistry.yaml": schemas.crd(),
         "manifests/crd.yaml": schemas.crd(),
+        "charts/stoker/files/alerts.yaml": (ROOT / "dashboards/alerts.yaml").read_text(),
+    } | {
+        f"{folder}/{name}.json": json.dumps(dashboard, indent=1, sort_keys=True) + "\n"
+        for name, dashboard in dashboards().items()
+        for folder in ("dashboards", "charts/stoker/files/dashboards")
     }
 
 

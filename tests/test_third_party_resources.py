@@ -12,15 +12,19 @@ from scripts.generate import ROOT, find_helm
 SCRIPT = """
 import { ScaledObject } from "@kubernetes-models/keda/keda.sh/v1alpha1/ScaledObject";
 import { HTTPRoute } from "@kubernetes-models/gateway-api/gateway.networking.k8s.io/v1/HTTPRoute";
+import { PodMonitor, PrometheusRule }
+  from "@kubernetes-models/prometheus-operator/monitoring.coreos.com/v1";
 const object = JSON.parse(process.argv[2]);
-new ({ ScaledObject, HTTPRoute }[object.kind])(object).validate();
+new ({ ScaledObject, HTTPRoute, PodMonitor, PrometheusRule }[object.kind])(object).validate();
 """
 
 
 @pytest.mark.long
 @pytest.mark.skipif(not (shutil.which("npm") and find_helm()), reason="needs npm and helm")
-def test_the_scaled_object_and_the_route_are_valid(tmp_path):
-    packages = [f"@kubernetes-models/{name}@2.0.0" for name in ("keda", "gateway-api")]
+def test_they_are_valid(tmp_path):
+    packages = [
+        f"@kubernetes-models/{name}" for name in ("keda", "gateway-api", "prometheus-operator")
+    ]
     subprocess.run(
         ["npm", "install", "--ignore-scripts", "--prefix", tmp_path, *packages], check=True
     )
@@ -30,7 +34,12 @@ def test_the_scaled_object_and_the_route_are_valid(tmp_path):
         [find_helm(), "template", ROOT / "charts/stoker", "-f", values]
     )
     by_kind = {found["kind"]: found for found in yaml.safe_load_all(rendered) if found}
-    for kind, wrong in (("ScaledObject", {"triggers": 1}), ("HTTPRoute", {"rules": 1})):
+    for kind, wrong in {
+        "ScaledObject": "triggers",
+        "HTTPRoute": "rules",
+        "PodMonitor": "selector",
+        "PrometheusRule": "groups",
+    }.items():
         good = by_kind[kind]
-        for candidate, status in ((good, 0), (good | {"spec": good["spec"] | wrong}, 1)):
+        for candidate, status in ((good, 0), (good | {"spec": good["spec"] | {wrong: 1}}, 1)):
             assert subprocess.run(["node", script, json.dumps(candidate)]).returncode == status

@@ -351,6 +351,32 @@ httpRoute:
   # By default the listener's.
   hostnames: []
 
+# For the engines' own metrics, also set networkPolicy.engineScrapers.
+monitoring:
+  # PodMonitors and alert rules. They need the Prometheus operator.
+  enabled: false
+  # What your Prometheus selects them by, such as release: kube-prometheus-stack.
+  labels: {}
+  # Between scrapes.
+  interval: 15s
+  # The three Grafana dashboards.
+  dashboards:
+    # Whether to make ConfigMaps for Grafana's sidecar.
+    enabled: false
+    # What the sidecar looks for.
+    labels:
+      grafana_dashboard: '1'
+    # Where it looks, if not here.
+    namespace: ''
+  # Report faults of routers and the operator to Sentry.
+  sentryDsnSecret:
+    # A Secret in this namespace.
+    name: ''
+    # The key in it.
+    key: dsn
+  # Send the routers' traces there, by OTLP over HTTP.
+  otlpTracesEndpoint: ''
+
 # KV events hold prompts and take no key, so keep this on.
 networkPolicy:
   # Admit only routers and the operator to the chart's engines and Redis.

@@ -29,10 +29,12 @@ class Memory(msgspec.Struct, tag=True):
 
 
 class Warmed(msgspec.Struct, tag=True):
-    """Warming has put these prefixes in the replica's cache."""
+    """Warming has put these in the replica's caches."""
 
     replica: str
-    prefixes: list[Key]
+    prefixes: list[Key] = []
+    #: Digests.
+    grammars: list[str] = []
 
 
 Message = News | CatchUp | Memory | Warmed

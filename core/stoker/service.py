@@ -1,24 +1,29 @@
 """What Stoker's long-running processes share."""
 
-import logging
+import asyncio
 import os
 import resource
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from time import monotonic
 
-import prometheus_client
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from prometheus_client import CollectorRegistry, Histogram
 
 from stoker.errors import StokerError
 
 
-def configure_reporting(level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("stoker", "stoker_router", "stoker_operator"):
-        logging.getLogger(package).setLevel(level.upper())
-    logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
-    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+def lag_histogram(registry: CollectorRegistry) -> Histogram:
+    about = "How late the event loop runs a timer."
+    buckets = (0.001, 0.005, 0.02, 0.05, 0.1, 0.25, 1, 5)
+    return Histogram("stoker_loop_lag_seconds", about, buckets=buckets, registry=registry)
+
+
+async def measure_lag(lag: Histogram) -> None:
+    while True:
+        due = monotonic() + 0.25
+        await asyncio.sleep(0.25)
+        lag.observe(max(monotonic() - due, 0))
 
 
 def raise_file_limit() -> None:
@@ -47,9 +52,3 @@ def binding(host: str, port: int) -> Iterator[None]:
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StokerError(f"cannot listen on {host}:{port}: {reason}") from None
-
-
-def _quotes_no_request(record: logging.LogRecord) -> bool:
-    """aiohttp logs malformed HTTP with the bytes at fault, which may be a key or a prompt."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)

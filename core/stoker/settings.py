@@ -12,7 +12,9 @@ def flag(default: Any, text: str, metavar: str, *, least: float = 0, most: float
     return field(default=default, metadata=about, repr=metavar not in ("KEY", "URL"))
 
 
-def check_log_level(level: str) -> None:
+def check_logging(level: str, log_format: str) -> None:
+    if log_format.lower() not in ("text", "json"):
+        raise StokerError(f"--log-format is text or json, not {log_format!r}")
     if level.lower() not in ("debug", "info", "warn", "warning", "error"):
         raise StokerError(f"--log-level is debug, info, warn or error, not {level!r}")
 

@@ -40,3 +40,12 @@ httpRoute:
   parentRefs:
     - {name: public, namespace: gateways, sectionName: https}
   hostnames: [llm.example.com]
+monitoring:
+  enabled: true
+  labels: {release: kube-prometheus-stack}
+  dashboards: {enabled: true}
+  otlpTracesEndpoint: http://collector.monitoring:4318
+networkPolicy:
+  engineScrapers:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}

@@ -364,6 +364,7 @@ spec:
                 secretKeyRef: {name: "stoker", key: redis-password}
             - name: STOKER_REDIS_URL
               value: redis://:$(REDIS_PASSWORD)@stoker-redis:6379/0
+            - {name: STOKER_LOG_FORMAT, value: json}
           ports:
             - {name: admin, containerPort: 29000}
           startupProbe:
@@ -457,6 +458,7 @@ spec:
                 secretKeyRef: {name: "stoker", key: redis-password}
             - name: STOKER_REDIS_URL
               value: redis://:$(REDIS_PASSWORD)@stoker-redis:6379/0
+            - {name: STOKER_LOG_FORMAT, value: json}
             - {name: HOME, value: /tmp}
           ports:
             - {name: http, containerPort: 30000}

@@ -84,6 +84,7 @@ class Controller:
             is_open = gates.is_open(found.pod, found.pod.restarts(found.port))
             job.is_gated = found.pod.has_gate and not is_open
         self._metrics.count_pods([job.progress for job in warmer.jobs.values()])
+        self._metrics.closed_gates.set(sum(job.is_gated for job in warmer.jobs.values()))
 
     def _declared_for(self, found: Assignment, outcome: Outcome) -> Declared:
         before = self._declared_from
@@ -125,6 +126,7 @@ class Controller:
         self._written = {
             r.metadata.uid: self._written.get(r.metadata.uid, r.status) for r in outcome.resources
         }
+        self._metrics.problems.set(sum(len(status.problems) for status in self._written.values()))
         for resource in outcome.resources:
             uid, current = resource.metadata.uid, self._resources.items.get(resource.metadata.name)
             pods = {

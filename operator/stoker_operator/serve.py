@@ -13,20 +13,20 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from stoker.kube.api import Kube
 from stoker.registry.service import Registry
-from stoker.service import configure_reporting, raise_file_limit, serving
+from stoker.reporting import configure_reporting
+from stoker.service import measure_lag, raise_file_limit, serving
 from stoker.tasks import Tasks
 from stoker_operator.controller import Controller
 from stoker_operator.lease import Lease
 from stoker_operator.metrics import Metrics
 from stoker_operator.settings import OperatorSettings
-from stoker_operator.warming.progress import Progress
 from stoker_operator.warming.warmer import Warmer
 
 log = logging.getLogger(__name__)
 
 
 def serve(settings: OperatorSettings) -> None:
-    configure_reporting(settings.log_level)
+    configure_reporting(settings.log_level, settings.log_format, settings.sentry_dsn)
     raise_file_limit()
 
     async def until_signalled() -> None:
@@ -54,23 +54,20 @@ async def operate(settings: OperatorSettings) -> None:
         parts.push_async_callback((tasks := Tasks()).stop)
         # A standby keeps a copy too, and so can take over while Redis is away.
         tasks.start(registry.copy.follow())
+        tasks.start(measure_lag(metrics.loop_lag))
         while True:
             await lease.acquire()
             log.info("leading in the namespace %s", kube.namespace)
             with metrics.leader.track_inprogress():
                 await _lead(settings, kube, registry, lease, metrics)
-            metrics.pods.clear()
+            metrics.stand_by()
             log.warning("the Lease could not be renewed; standing by")
 
 
 async def _lead(
     settings: OperatorSettings, kube: Kube, registry: Registry, lease: Lease, metrics: Metrics
 ) -> None:
-    def settled(name: str, progress: Progress, seconds: float) -> None:
-        log.info("warmed %s in %.1f s: %s", name, seconds, progress.summary)
-        metrics.warming.observe(seconds)
-
-    async with Warmer(registry, settings.redis_url, settings.api_key, settled) as warmer:
+    async with Warmer(registry, settings.redis_url, settings.api_key, metrics) as warmer:
         tasks = Tasks()
         try:
             working = tasks.start(Controller(kube, registry, warmer, metrics).run())

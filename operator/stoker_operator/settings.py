@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stoker.errors import StokerError
-from stoker.settings import check_keys, check_log_level, check_worker_url, flag
+from stoker.settings import check_keys, check_logging, check_worker_url, flag
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,11 +15,13 @@ class OperatorSettings:
     prometheus_port: int = flag(29001, "admin port: metrics and probes", "PORT", most=65535)
     lease_secs: int = flag(15, "how long a silent leader is waited for", "SECONDS", least=2)
     log_level: str = flag("info", "debug, info, warn or error", "LEVEL")
+    log_format: str = flag("text", "text or json", "FORMAT")
+    sentry_dsn: str | None = flag(None, "report Stoker's own faults to Sentry", "URL")
 
     def __post_init__(self) -> None:
         if not self.redis_url:
             raise StokerError("the operator needs --redis-url")
-        check_log_level(self.log_level)
+        check_logging(self.log_level, self.log_format)
         check_keys(self.api_key)
 
 

@@ -9,14 +9,16 @@ from stoker.tasks import Tasks
 from stoker_operator.settings import WarmSettings
 from stoker_operator.warming.items import Budget, Declared, declared_in
 from stoker_operator.warming.progress import Progress
+from stoker_operator.warming.surroundings import Listener
 from stoker_operator.warming.warmer import Warmer
 
 
 async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
     """Whether every engine took all that it was given."""
 
-    def settled(name: str, progress: Progress, seconds: float) -> None:
-        say(f"{name} warmed in {seconds:.1f} s: {progress.summary}")
+    class Printer(Listener):
+        def settled(self, name: str, progress: Progress, seconds: float) -> None:
+            say(f"{name} warmed in {seconds:.1f} s: {progress.summary}")
 
     def declared() -> Declared:
         budget = Budget(settings.seconds, settings.cache_percent)
@@ -26,7 +28,7 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
     try:
         await registry.copy.sync()
         tasks.start(registry.copy.follow())
-        async with Warmer(registry, settings.redis_url, settings.api_key, settled) as warmer:
+        async with Warmer(registry, settings.redis_url, settings.api_key, Printer()) as warmer:
             wanted, changes = declared(), registry.copy.changes
             urls = dict.fromkeys(url.rstrip("/") for url in settings.worker_urls)
             jobs = [warmer.add(url, url, url, wanted) for url in urls]

@@ -1,6 +1,9 @@
-"""The admin port: metrics, probes and registry writes. No Ingress should lead here."""
+"""The admin port: metrics, probes, status and registry writes. No Ingress should lead here."""
 
+from base64 import b64encode
 from collections.abc import Callable
+from hashlib import sha256
+from importlib.resources import files
 from ipaddress import ip_address
 
 from aiohttp import web
@@ -26,18 +29,35 @@ class Admin:
         is_ready: Callable[[], bool],
         registry: Registry,
         grammars: Grammars,
+        status: Callable[[bool], object],
     ) -> None:
         self._settings = settings
         self._is_ready = is_ready
         self._registry = registry
         self._grammars = grammars
+        self._status = status
+        self._page = files("stoker_router.observe").joinpath("status.html").read_text("utf-8")
         self.application = web.Application(client_max_size=_MAX_IMPORT_BYTES)
         routes = self.application.router
         routes.add_get("/metrics", make_aiohttp_handler(metrics.registry))
+        routes.add_get("/", self._status_page)
+        routes.add_get("/status.json", self._status_document)
         routes.add_get("/livez", self._live)
         routes.add_get("/readyz", self._ready)
         routes.add_get("/v1/inline-schemas", self._inline_schemas)
         routes.add_route("*", "/v1/{path:.+}", self._registry_route)
+
+    async def _status_page(self, request: web.Request) -> web.Response:
+        headers = {"content-security-policy": _allowing_only_itself(self._page)}
+        return web.Response(text=self._page, content_type="text/html", headers=headers)
+
+    async def _status_document(self, request: web.Request) -> web.Response:
+        shows_text = self._settings.show_prompt_text
+        try:
+            self._authorize(request)
+        except RouterError:
+            shows_text = False
+        return web.json_response(self._status(shows_text), headers={"cache-control": "no-store"})
 
     async def _live(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -84,6 +104,14 @@ class Admin:
         if not is_local or "origin" in request.headers:
             problem = "off loopback, this needs a router that was started with --admin-token"
             raise RouterError(403, "admin_token_not_set", problem)
+
+
+def _allowing_only_itself(page: str) -> str:
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:"]
+    for kind in ("script", "style"):
+        source = page.partition(f"<{kind}>")[2].partition(f"</{kind}>")[0]
+        rules.append(f"{kind}-src 'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'")
+    return "; ".join(rules)
 
 
 def _is_loopback(host: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from stoker.misses.history import Recall
 from stoker.prompts.blocks import Key
 from stoker.wire.apis import Api, Shape
 from stoker.wire.body import Body
@@ -31,12 +32,25 @@ class Call:
     pinned: str | None = None
     #: The digest of the grammar that constrains its output.
     grammar: str | None = None
+    #: The registered name of that grammar, or `INLINE`.
+    schema: str = ""
+    has_tools: bool = False
+    #: What was known of its prompt when it came.
+    recall: Recall = Recall()  # noqa: RUF009
+    #: The client's own x-request-id and traceparent.
+    client_id: bytes = b""
+    traceparent: bytes = b""
     streams: bool = False
     #: Whether the router asks for a usage event that the client did not, and removes it again.
     adds_usage: bool = False
 
+    @property
+    def kind(self) -> str:
+        return "structured" if self.grammar else "tools" if self.has_tools else "plain"
+
     def set_body(self, body: Body) -> None:
         self.body = body
+        self.has_tools = bool(body.fields.get("tools"))
         self.streams = body.fields.get("stream") is True
         if self.streams and self.api.shape in (Shape.CHAT, Shape.COMPLETION):
             options = body.fields.get("stream_options")

@@ -9,6 +9,7 @@ from stoker.wire.body import Body
 from stoker.wire.constraints import filled_in, inline_grammars, named_schema
 from stoker_router.errors import RouterError
 from stoker_router.grammars import Grammars
+from stoker_router.metrics import INLINE
 
 
 class Constraints:
@@ -17,18 +18,18 @@ class Constraints:
         self._grammars = grammars
         self._registered_only = registered_only
 
-    async def apply(self, shape: Shape, body: Body) -> str | None:
-        """The digest of the request's grammar."""
+    async def apply(self, shape: Shape, body: Body) -> tuple[str | None, str]:
+        """The digest of the request's grammar, and the name to count it under."""
         digests = [self.inline(grammar.text) for grammar in inline_grammars(shape, body.fields)]
         if digests or (name := named_schema(shape, body.fields)) is None:
-            return digests[0] if digests else None
+            return (digests[0], INLINE) if digests else (None, "")
         _, version = await self.resolve(name)
         grammar = version.grammar or version.text
         try:
             body.raw = body.edited(filled_in(shape, body.fields, version.kind, grammar))
         except StokerError as error:
             raise RouterError(400, "invalid_schema", str(error)) from None
-        return version.grammar_digest
+        return version.grammar_digest, name.partition("@")[0]
 
     def inline(self, grammar: str) -> str:
         digest = digest_of(grammar)

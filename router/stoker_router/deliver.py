@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from stoker_router import headers
-from stoker_router.dispatch import Attempt
+from stoker_router.attempt import Attempt
 from stoker_router.errors import Response
 from stoker_router.exchange import Exchange
 from stoker_router.front import Client

@@ -1,19 +1,17 @@
 """Place a call, send it, and try other replicas while the client has seen nothing."""
 
 import re
-from dataclasses import dataclass
 from time import monotonic
 
-from stoker.placement.placer import Placement
 from stoker.wire.apis import answer_limit
+from stoker_router.attempt import Attempt
 from stoker_router.call import Call
 from stoker_router.errors import RouterError
 from stoker_router.exchange import Exchange, SilenceError
 from stoker_router.fleet import Fleet
 from stoker_router.grammars import Grammars
-from stoker_router.learner import Learner
+from stoker_router.observe.observer import Observer
 from stoker_router.peers import Peers
-from stoker_router.pool import Target
 from stoker_router.upstream import StaleConnectionError, UnreachableError, UpstreamError
 
 _WORTH_ANOTHER_REPLICA = frozenset({429, 500, 502, 503, 504})
@@ -40,26 +38,6 @@ class RetryBudget:
         return allowed
 
 
-@dataclass(slots=True)
-class Attempt:
-    call: Call
-    target: Target
-    placement: Placement
-    exchange: Exchange
-    request_id: str | None = None
-    first_token_at: float | None = None
-
-    @property
-    def routing_headers(self) -> bytes:
-        name, reason = self.placement.replica.name, self.placement.reason
-        return f"x-stoker-replica: {name}\r\nx-stoker-reason: {reason}\r\n".encode()
-
-    def failure(self) -> RouterError:
-        error, status = self.exchange.error, self.exchange.outcome
-        code = "replica_timeout" if status == 504 else "replica_failed"
-        return RouterError(status, code, f"the replica {error}", self.routing_headers)
-
-
 class Dispatcher:
     def __init__(
         self,
@@ -67,13 +45,13 @@ class Dispatcher:
         max_retries: int,
         peers: Peers | None,
         grammars: Grammars,
-        learner: Learner | None,
+        observer: Observer,
     ) -> None:
         self._fleet = fleet
         self._max_retries = max_retries
         self._peers = peers
         self._grammars = grammars
-        self._learner = learner
+        self._observer = observer
         self._budget = RetryBudget()
 
     async def open(self, call: Call) -> Attempt:
@@ -91,6 +69,8 @@ class Dispatcher:
             await self._fleet.hear_from_newcomers()
         if (attempt := attempt or self._place(call, tried)) is None:
             raise RouterError(503, "no_replica", f"no replica of {call.pool.model} is ready")
+        if call.key:
+            call.recall = call.pool.account.history.recall(call.key)
         while True:
             try:
                 await self._send(attempt)
@@ -102,8 +82,8 @@ class Dispatcher:
             if call.grammar:
                 is_retryable = self._judge_grammar(call.grammar, attempt, is_retryable)
             if call.pinned or not is_retryable:
-                if self._learner and (exchange.has_output or exchange.outcome == 200):
-                    self._learner.served(call, attempt.placement)
+                if exchange.has_output or exchange.outcome == 200:
+                    self._observer.answered(attempt)
                 return attempt
             if isinstance(exchange.error, UnreachableError):
                 self._mark_down(attempt)
@@ -136,19 +116,7 @@ class Dispatcher:
             worker.failures_in_a_row, worker.progress_at = 0, monotonic()
         elif outcome >= 500:
             worker.failures_in_a_row += 1
-        if call.pool.targets.get(target.replica.name) is not target:
-            return  # it has left, and its series with it
-        metrics = target.metrics
-        if retried:
-            metrics.retries.inc()
-        else:
-            metrics.requests(call.api.path, attempt.placement.reason).inc()
-        if outcome >= 400:
-            metrics.errors(outcome).inc()
-        elif attempt.first_token_at:
-            metrics.first_token.observe(attempt.first_token_at - call.arrived)
-        if usage:
-            metrics.count_tokens(usage)
+        self._observer.closed(attempt, outcome, usage, retried)
 
     def _judge_grammar(self, digest: str, attempt: Attempt, is_retryable: bool) -> bool:
         """Note what this try says of its grammar, and return whether to try another replica."""

@@ -78,8 +78,7 @@ class Fleet:
         self._warmed.add(warmed, monotonic())
         for pool in self.pools.values():
             if target := pool.targets.get(warmed.replica):
-                for prefix in warmed.prefixes:
-                    pool.placer.index.record(target.replica.bit, prefix)
+                pool.note_warmed(target, warmed)
 
     @property
     def can_serve(self) -> bool:

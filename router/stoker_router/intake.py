@@ -78,7 +78,10 @@ class Intake:
     def _call(self, api: Api, pool: Pool, request: Request, path: str) -> Call:
         method = b"GET" if request.method == b"HEAD" else request.method
         passed = headers.for_engine(request.headers, self._keep_credentials)
-        return Call(api, pool, request.arrived, method, path.encode() + request.query, passed)
+        call = Call(api, pool, request.arrived, method, path.encode() + request.query, passed)
+        call.client_id = request.headers.get(b"x-request-id", b"")
+        call.traceparent = request.headers.get(b"traceparent", b"")
+        return call
 
     def _holder_of(self, response_id: Any, status: int) -> tuple[Pool, str]:
         mark = mark_in(response_id)

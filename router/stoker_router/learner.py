@@ -1,7 +1,7 @@
 """Learn the prefixes, grammars and tool lists that many conversations use, for new pods."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +13,7 @@ from stoker.hot.items import Heat, HotGrammar, HotPrefix, HotTools, Item
 from stoker.hot.store import MOST_ITEMS, HotStore
 from stoker.hot.tally import Tally
 from stoker.placement.placer import Placement
+from stoker.placement.shares import Shares
 from stoker.prompts.blocks import TOKEN_BYTES, tokens_in
 from stoker.prompts.keyer import Keyer, partition_of
 from stoker.registry.store import UnavailableError
@@ -27,9 +28,11 @@ _FADING = 0.5 ** (SAVE_SECONDS / 600)
 
 @dataclass(slots=True)
 class _Model:
+    shares: Shares
     tally: Tally = field(default_factory=Tally)
     heats: dict[int, Heat] = field(default_factory=dict)
-    used: set[int] = field(default_factory=set)
+    #: What has been used since the last save, with its blocks if it is a prefix.
+    used: dict[int, Sequence[int]] = field(default_factory=dict)
     stored: set[int] = field(default_factory=set)
     #: How to make each item that Redis lacks. Text stays in the router only until the next save.
     makers: dict[int, Callable[[], Item]] = field(default_factory=dict)
@@ -49,7 +52,7 @@ class Learner:
             return
         fields, size = call.body.fields, len(call.body.raw)
         if (model := self._models.get(pool.hot_scope)) is None:
-            model = self._models[pool.hot_scope] = _Model()
+            model = self._models[pool.hot_scope] = _Model(pool.placer.shares)
         constraints = _constraints(shape, fields)
         model.tally.count(
             hash((path[-1], key.tokens, *constraints)),
@@ -62,11 +65,8 @@ class Learner:
         depth = model.tally.shared_depth(key.blocks)
         if depth and pool.keyer.is_exact(shape):
             name = key.blocks[depth - 1]
-            is_stale = name not in model.used
             make = partial(_prefix, pool.keyer, shape, fields, call.adapter, tokens_in(depth))
-            heat = self._use(model, name, make, size)
-            if is_stale:
-                heat.shares = pool.placer.shares.along(key.blocks[:depth])
+            self._use(model, name, make, size, key.blocks[:depth])
 
     async def save_forever(self) -> None:
         while True:
@@ -75,19 +75,24 @@ class Learner:
                 with suppress(UnavailableError):
                     await self._save(scope, model)
 
-    def _use(self, model: _Model, name: int, make: Callable[[], Item], size: int) -> Heat:
-        heat = model.heats.setdefault(name, Heat())
-        heat.uses += 1
-        model.used.add(name)
+    def _use(
+        self,
+        model: _Model,
+        name: int,
+        make: Callable[[], Item],
+        size: int,
+        blocks: Sequence[int] = (),
+    ) -> None:
+        model.heats.setdefault(name, Heat()).uses += 1
+        model.used[name] = blocks
         is_wanted = name not in model.stored and name not in model.makers
         if is_wanted and model.held_bytes < self._settings.learn_max_bytes:
             model.makers[name] = make
             model.held_bytes += size
-        return heat
 
     async def _save(self, scope: str, model: _Model) -> None:
-        used = {name: model.heats[name] for name in model.used}
-        makers, model.makers, model.used, model.held_bytes = model.makers, {}, set(), 0
+        used = {n: Heat(model.heats[n].uses, model.shares.along(b)) for n, b in model.used.items()}
+        makers, model.makers, model.used, model.held_bytes = model.makers, {}, {}, 0
         hottest = sorted(model.heats.items(), key=lambda pair: -pair[1].uses)
         model.heats = dict(hottest[:MOST_ITEMS])
         for heat in model.heats.values():

@@ -1,14 +1,23 @@
-"""Prometheus metrics. Labels come from the fleet and from fixed lists, never from a request."""
+"""Prometheus metrics. Labels come from the fleet and from bounded lists, never from a request."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from operator import truediv
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from stoker.placement.placer import Placer, Replica
+from stoker.service import lag_histogram
 from stoker.wire.usage import Usage
 
+M = TypeVar("M", Counter, Gauge, Histogram)
+
+#: No registered name has parentheses.
+INLINE, _OTHER = "(inline)", "(other)"
+_MOST_SCHEMA_LABELS = 200
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300)
+_STEP_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
 _OF_REPLICA = ("model", "replica")
 
 
@@ -16,8 +25,18 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.labelled: list[tuple[Counter | Gauge | Histogram, tuple[str, ...]]] = []
-        counter, gauge = self._counter, self._gauge
+        self.loop_lag = lag_histogram(self.registry)
+        self.labelled: list[tuple[Counter | Gauge | Histogram, tuple[str, ...]]] = [
+            (self.loop_lag, ())
+        ]
+        self._schema_labels = {INLINE}
+        self._of_requests()
+        self._of_caches()
+        self._of_load()
+        self._of_schemas()
+
+    def _of_requests(self) -> None:
+        counter, histogram = self._counter, self._histogram
         self.requests = counter(
             "requests", "Requests that a replica answered last.", *_OF_REPLICA, "route", "reason"
         )
@@ -28,13 +47,28 @@ class Metrics:
             "status",
         )
         self.retries = counter("retries", "Tries given up for another replica.", *_OF_REPLICA)
-        self.grammar_failures = counter(
-            "grammar_failures", "Grammars that the replica could not compile.", *_OF_REPLICA
-        )
         self.rejected = counter("rejected", "Requests that the router refused itself.", "code")
-        self.keys = counter(
-            "keys", "Requests by what was hashed: tokens, text or none.", "model", "kind"
+        self.first_token = histogram(
+            "first_token_seconds",
+            "From arrival to first output, for streams that succeed. "
+            "The kind is plain, structured or tools.",
+            _SECONDS,
+            *_OF_REPLICA,
+            "kind",
         )
+        self.inter_token = histogram(
+            "inter_token_seconds",
+            "Each such stream's mean time between tokens.",
+            _STEP_SECONDS,
+            "model",
+            "kind",
+        )
+        self.total_time = histogram(
+            "request_seconds", "From arrival to the end of an answer.", _SECONDS, "model", "kind"
+        )
+
+    def _of_caches(self) -> None:
+        counter, gauge = self._counter, self._gauge
         self.prompt_tokens = counter(
             "prompt_tokens", "Prompt tokens as the engine counts them.", *_OF_REPLICA
         )
@@ -43,21 +77,35 @@ class Metrics:
             "Prompt tokens that the engine found cached. Absent without --enable-cache-report.",
             *_OF_REPLICA,
         )
-        self.first_token = Histogram(
-            "stoker_first_token_seconds",
-            "From a request's arrival to its first output, for streams that succeed.",
-            _OF_REPLICA,
-            buckets=_SECONDS,
-            registry=self.registry,
-        )
-        self.labelled.append((self.first_token, _OF_REPLICA))
-        self.up = gauge("replica_up", "1 while the replica gets traffic.", *_OF_REPLICA)
-        self.in_flight = gauge("in_flight", "This router's open requests there.", *_OF_REPLICA)
-        self.demand = gauge(
-            "demand_requests",
-            "This router's open requests, smoothed over 15 s. Scale a pool on the sum.",
+        self.causes = counter(
+            "tokens_by_cause",
+            "Prompt tokens of answers that report their cache: cached, or why not.",
             "model",
-            "pool",
+            "cause",
+        )
+        self.reachable = counter(
+            "reachable_tokens",
+            "Of those, an estimate of the hits with one pooled cache, or with doubled caches.",
+            "model",
+            "cache",
+        )
+        self.broken = counter(
+            "broken_prefix_tokens",
+            "Of the new ones, an estimate of those that a prefix breaker cost.",
+            "model",
+            "breaker",
+        )
+        self.keys = counter(
+            "keys", "Requests by what was hashed: tokens, text or none.", "model", "kind"
+        )
+        self.token_checks = counter(
+            "token_checks",
+            "Requests whose ids were compared with the engine's: same or different.",
+            "model",
+            "result",
+        )
+        self.cache_fill = gauge(
+            "cache_fill_ratio", "The share of its cache that is believed full.", *_OF_REPLICA
         )
         self.index_blocks = gauge("index_blocks", "Blocks in the cache index.", "model")
         self.kv_batches = counter(
@@ -66,10 +114,59 @@ class Metrics:
             *_OF_REPLICA,
             "kind",
         )
+
+    def _of_load(self) -> None:
+        gauge = self._gauge
+        self.up = gauge("replica_up", "1 while the replica gets traffic.", *_OF_REPLICA)
+        self.serving = gauge("replicas_serving", "How many get traffic.", "model")
+        self.in_flight = gauge("in_flight", "This router's open requests there.", *_OF_REPLICA)
+        self.queued = gauge(
+            "queued_tokens", "Their uncached tokens that wait for prefill.", *_OF_REPLICA
+        )
+        self.demand = gauge(
+            "demand_requests",
+            "This router's open requests, smoothed over 15 s. Scale a pool on the sum.",
+            "model",
+            "pool",
+        )
         self.peers = gauge("peer_routers", "Other routers heard through Redis.")
+
+    def _of_schemas(self) -> None:
+        counter, gauge = self._counter, self._gauge
+        self.schema_uses = counter(
+            "schema_requests",
+            f"Constrained requests. Names past the first {_MOST_SCHEMA_LABELS} are {_OTHER}.",
+            "model",
+            "schema",
+        )
+        self.output_failures = counter(
+            "output_failures",
+            "Answers that /v1/structured found unusable.",
+            "model",
+            "schema",
+            "code",
+        )
+        self.cold_grammars = counter(
+            "cold_grammars",
+            "Requests whose grammar this router had not seen served or warmed there.",
+            *_OF_REPLICA,
+        )
+        self.grammar_failures = counter(
+            "grammar_failures", "Grammars that the replica could not compile.", *_OF_REPLICA
+        )
+        self.quarantined = gauge("quarantined_schemas", "Grammars in quarantine.")
+        self.registry_up = gauge("registry_up", "1 while the registry's store answers.")
 
     def watch_model(self, model: str, placer: Placer) -> None:
         self.index_blocks.labels(model).set_function(lambda: len(placer.index))
+        replicas = placer.replicas.values()
+        self.serving.labels(model).set_function(lambda: sum(r.usable for r in replicas))
+
+    def count_schema(self, model: str, schema: str) -> None:
+        self.schema_uses.labels(model, self._schema_label(schema)).inc()
+
+    def count_output_failure(self, model: str, schema: str, code: str) -> None:
+        self.output_failures.labels(model, self._schema_label(schema), code).inc()
 
     def forget(self, **labels: str) -> None:
         """Drop the series of a replica or a model that has gone."""
@@ -77,35 +174,49 @@ class Metrics:
             if labels.keys() <= set(names):
                 metric.remove_by_labels(labels)
 
+    def _schema_label(self, schema: str) -> str:
+        if len(self._schema_labels) <= _MOST_SCHEMA_LABELS:
+            self._schema_labels.add(schema)
+        return schema if schema in self._schema_labels else _OTHER
+
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
-        counter = Counter(f"stoker_{name}", text, labels, registry=self.registry)
-        self.labelled.append((counter, labels))
-        return counter
+        return self._listed(Counter(f"stoker_{name}", text, labels, registry=None), labels)
 
     def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
-        gauge = Gauge(f"stoker_{name}", text, labels, registry=self.registry)
-        self.labelled.append((gauge, labels))
-        return gauge
+        return self._listed(Gauge(f"stoker_{name}", text, labels, registry=None), labels)
+
+    def _histogram(self, name: str, text: str, buckets: Sequence[float], *labels: str) -> Histogram:
+        made = Histogram(f"stoker_{name}", text, labels, buckets=buckets, registry=None)
+        return self._listed(made, labels)
+
+    def _listed(self, metric: M, labels: tuple[str, ...]) -> M:
+        self.registry.register(metric)
+        self.labelled.append((metric, labels))
+        return metric
 
 
-def children(counter: Counter, labels: Iterable[str]) -> Callable[..., Counter]:
-    """`counter.labels` with some labels given, at a tenth of the cost of each call."""
-    return cache(lambda *more: counter.labels(*labels, *more))
+def children(metric: M, labels: Iterable[str]) -> Callable[..., M]:
+    """`metric.labels` with some labels given, at a tenth of the cost of each call."""
+    return cache(lambda *more: metric.labels(*labels, *more))
 
 
 class ReplicaMetrics:
-    def __init__(self, metrics: Metrics, model: str, replica: Replica) -> None:
+    def __init__(self, metrics: Metrics, model: str, placer: Placer, replica: Replica) -> None:
         labels = model, replica.name
         self.requests = children(metrics.requests, labels)
         self.errors = children(metrics.errors, labels)
         self.kv_batches = children(metrics.kv_batches, labels)
+        self.first_token = children(metrics.first_token, labels)
         self.retries = metrics.retries.labels(*labels)
+        self.cold_grammars = metrics.cold_grammars.labels(*labels)
         self.grammar_failures = metrics.grammar_failures.labels(*labels)
-        self.first_token = metrics.first_token.labels(*labels)
         self._prompt_tokens = metrics.prompt_tokens.labels(*labels)
         self._cached_tokens = children(metrics.cached_tokens, labels)
         metrics.up.labels(*labels).set_function(lambda: replica.usable)
         metrics.in_flight.labels(*labels).set_function(lambda: replica.own_active)
+        metrics.queued.labels(*labels).set_function(lambda: replica.own_queued)
+        fill = metrics.cache_fill.labels(*labels)
+        fill.set_function(lambda: truediv(*placer.index.fill(replica.bit)))
 
     def count_tokens(self, usage: Usage) -> None:
         self._prompt_tokens.inc(usage.prompt)

@@ -40,6 +40,18 @@ class Monitor:
     def is_healthy(self) -> bool:
         return self._generates and not self._problem
 
+    @property
+    def state(self) -> str:
+        if self._problem or not self._generates:
+            return self._problem or "cannot generate"
+        return (
+            "is serving"
+            if self._is_admitted
+            else "is leaving"
+            if self.worker.is_leaving
+            else "is not Ready"
+        )
+
     def admit(self, is_admitted: bool) -> None:
         if is_admitted != self._is_admitted:
             self._is_admitted = is_admitted

@@ -144,6 +144,7 @@ class Peers:
         for (model, replica), key in news.placed:
             if (pool := self._fleet.pools.get(model)) and key.path():
                 pool.placer.hear_of(replica, key)
+                pool.account.history.recall(key)
 
     def _forget(self, name: str) -> None:
         self._sum_loads(set(self._peers.pop(name).loads))

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import sys
 from dataclasses import dataclass, field
 from time import monotonic
 
 from stoker.errors import StokerError
+from stoker.gossip import Warmed
 from stoker.hot.store import scope_of
 from stoker.placement.mirror import CacheMirror
 from stoker.placement.placer import Placer, Replica
@@ -15,6 +17,7 @@ from stoker.wire.reports import ServerInfo
 from stoker_router.keyers import Keyers
 from stoker_router.kv_follower import KvFollower
 from stoker_router.metrics import Metrics, ReplicaMetrics, children
+from stoker_router.observe.account import Account
 from stoker_router.settings import Settings
 from stoker_router.warmed import RecentlyWarmed
 from stoker_router.worker import Identity, Worker
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 _UNKNOWN_CACHE_TOKENS = 500_000
 _TOKENIZER_RETRY_SECONDS = 300
 _DEMAND_SECONDS = 15
+_MOST_GRAMMARS = 4096
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +42,18 @@ class Target:
     follower: asyncio.Task[None] | None = None
     #: The engine remembers a grammar that it could not compile, and fails it at once from then on.
     failed_grammars: dict[str, None] = field(default_factory=dict)
+    #: The grammars that it has been seen to serve, or has been warmed with.
+    grammars: dict[str, None] = field(default_factory=dict)
+    warmed_prefixes: set[int] = field(default_factory=set)
+
+    def note_compiled(self, digest: str) -> bool:
+        """Returns whether that was known."""
+        if digest in self.grammars:
+            return True
+        if len(self.grammars) >= _MOST_GRAMMARS:
+            del self.grammars[next(iter(self.grammars))]
+        self.grammars[sys.intern(digest)] = None
+        return False
 
 
 class Pool:
@@ -52,6 +68,8 @@ class Pool:
         self.model = identity.info.served_model_name
         self.identity = identity
         self.placer = Placer(settings.policy, settings.max_index_blocks)
+        self.account = Account(self.model, metrics, settings.max_index_blocks, monotonic())
+        self.placer.index.on_loss = self.account.history.lose
         self.keyer = ModelFiles().keyer()
         #: Set once the tokenizer has loaded, or has failed to.
         self.keyer_settled = asyncio.Event()
@@ -72,6 +90,7 @@ class Pool:
     def tend(self, seconds: float) -> None:
         """Call every `seconds`."""
         self.placer.learn()
+        self.account.turn(monotonic())
         in_flight = dict.fromkeys(self._demand, 0)
         for target in self.targets.values():
             group = target.worker.group
@@ -89,12 +108,12 @@ class Pool:
         joined = []
         for name, rank in info.replicas(worker.name).items():
             replica = self.placer.add(name, info.max_total_num_tokens or _UNKNOWN_CACHE_TOKENS)
-            metrics = ReplicaMetrics(self._metrics, self.model, replica)
+            metrics = ReplicaMetrics(self._metrics, self.model, self.placer, replica)
             target = Target(worker, rank, replica, metrics, info.enable_cache_report)
             self.targets[name] = target
             joined.append(target)
-            for prefix in self._warmed.of(name, monotonic()):
-                self.placer.index.record(replica.bit, prefix)
+            for warmed in self._warmed.of(name, monotonic()):
+                self.note_warmed(target, warmed)
             if info.kv_events:
                 target.mirror = CacheMirror(self.placer.index, replica, self.model)
                 follower = KvFollower(
@@ -104,7 +123,15 @@ class Pool:
         for other in self.targets.values():
             if other.mirror is not None:
                 other.mirror.budget = self._mirror_budget // len(self.targets)
+        self._measure_capacity()
         return joined
+
+    def note_warmed(self, target: Target, warmed: Warmed) -> None:
+        for prefix in warmed.prefixes:
+            self.placer.index.record(target.replica.bit, prefix)
+            target.warmed_prefixes.add(hash((prefix.tokens, *prefix.blocks[-1:])))
+        for digest in warmed.grammars:
+            target.note_compiled(digest)
 
     def leave(self, target: Target) -> None:
         name = target.replica.name
@@ -112,17 +139,24 @@ class Pool:
             target.follower.cancel()
         del self.targets[name]
         self.placer.remove(name)
+        self._measure_capacity()
         self._metrics.forget(model=self.model, replica=name)
 
     async def close(self) -> None:
         self._metrics.forget(model=self.model)
         await self._tasks.stop()
 
+    def _measure_capacity(self) -> None:
+        fills = (self.placer.index.fill(target.replica.bit) for target in self.targets.values())
+        history = self.account.history
+        history.capacity = sum(capacity for _, capacity in fills) or history.capacity
+
     async def _load_keyer(self, info: ServerInfo) -> None:
         while True:
             try:
                 self.keyer = await in_daemon_thread(self._keyers.for_engine, info)
                 self.hot_scope = scope_of(info)
+                self.account.check_tokens_at, self.account.last_check = 0, ""
                 return
             except StokerError as error:
                 log.warning("%s is keyed by text; give --tokenizer-path: %s", self.model, error)

@@ -7,9 +7,10 @@ from typing import Self
 
 from stoker.hot.store import HotStore
 from stoker.redis import connect, disconnect
+from stoker.registry.api import quarantined
 from stoker.registry.quarantine import Quarantine
 from stoker.registry.service import Registry
-from stoker.service import binding, serving
+from stoker.service import binding, measure_lag, serving
 from stoker.tasks import Tasks
 from stoker_router.admin import Admin
 from stoker_router.constrain import Constraints
@@ -20,6 +21,8 @@ from stoker_router.intake import Intake
 from stoker_router.keyers import Keyers
 from stoker_router.learner import Learner
 from stoker_router.metrics import Metrics
+from stoker_router.observe.observer import Observer
+from stoker_router.observe.status import status_of
 from stoker_router.peers import Peers
 from stoker_router.routes import ClientRoutes
 from stoker_router.settings import Settings
@@ -48,18 +51,25 @@ class Router:
         self._learner = None
         if self._redis and settings.learn:
             self._learner = Learner(HotStore(self._redis), settings)
+        self._observer = Observer(settings, self.metrics, self._learner, self._tasks)
         dispatcher = Dispatcher(
-            self.fleet, settings.retry_max_retries, self.peers, grammars, self._learner
+            self.fleet, settings.retry_max_retries, self.peers, grammars, self._observer
         )
         self.front = ClientRoutes(
             settings, self.fleet, self._intake, dispatcher, self.metrics, registry, constraints
         ).front
-        self._admin = Admin(settings, self.metrics, self._is_ready, registry, grammars)
+        self._admin = Admin(
+            settings, self.metrics, self._is_ready, registry, grammars, self._status
+        )
+        self.metrics.registry_up.set_function(lambda: registry.copy.problem is None)
+        self.metrics.quarantined.set_function(lambda: len(quarantined(registry)))
         self._parts = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as parts:
             parts.callback(self._intake.close)
+            if traces := self._observer.traces:
+                parts.push_async_callback(asyncio.to_thread, traces.close)
             parts.push_async_callback(self.fleet.stop)
             self.fleet.start()
             if self._redis and (peers := self.peers):
@@ -69,6 +79,7 @@ class Router:
             parts.push_async_callback(self.registry.close)
             parts.push_async_callback(self._tasks.stop)
             self._tasks.start(self.registry.copy.follow())
+            self._tasks.start(measure_lag(self.metrics.loop_lag))
             if self._learner:
                 self._tasks.start(self._learner.save_forever())
             if self.settings.service_discovery:
@@ -89,6 +100,10 @@ class Router:
         deadline = monotonic() + self.settings.shutdown_grace_period_secs
         while self.front.is_busy and monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
+
+    def _status(self, shows_text: bool) -> object:
+        routers = 1 + (self.peers.count if self.peers else 0)
+        return status_of(self.fleet, self.registry, self.metrics, routers, shows_text)
 
     def _is_ready(self) -> bool:
         has_looked = self.fleet.discovered.is_set() and self.registry.copy.settled.is_set()

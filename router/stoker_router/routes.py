@@ -45,7 +45,7 @@ class ClientRoutes:
         self._metrics = metrics
         self._registry = registry
         self._constraints = constraints
-        structured = Structured(registry, constraints, intake, dispatcher)
+        structured = Structured(registry, constraints, intake, dispatcher, metrics)
         description = openapi.document()
         page = Response(
             200, b"content-type: text/html; charset=utf-8\r\n", openapi.page(description)
@@ -94,11 +94,11 @@ class ClientRoutes:
 
     async def _infer(self, api: Api, request: Request) -> Response | None:
         body = await self._intake.parse(request)
-        grammar = None
+        grammar, schema = None, ""
         if api.computes and not CONSTRAINT_FIELDS.isdisjoint(body.fields):
-            grammar = await self._constraints.apply(api.shape, body)
+            grammar, schema = await self._constraints.apply(api.shape, body)
         call = await self._intake.call(api, request, body)
-        call.grammar = grammar
+        call.grammar, call.schema = grammar, schema
         del body
         return await self._relay(request, call)
 

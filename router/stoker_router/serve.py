@@ -9,7 +9,8 @@ import sys
 import tokenizers
 import uvloop
 
-from stoker.service import configure_reporting, raise_file_limit
+from stoker.reporting import configure_reporting
+from stoker.service import raise_file_limit
 from stoker_router.router import Router
 from stoker_router.settings import Settings
 
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
-    configure_reporting(settings.log_level)
+    configure_reporting(settings.log_level, settings.log_format, settings.sentry_dsn)
     # Threads of its own would spin for CPU that the event loop needs.
     tokenizers.set_max_threads(1)
     # A thread that renders a large prompt hands the interpreter back this often.

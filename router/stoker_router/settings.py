@@ -7,7 +7,7 @@ from stoker.errors import StokerError
 from stoker.placement.choice import Policy
 from stoker.placement.index import DEFAULT_MAX_BLOCKS
 from stoker.schemas.text import MAX_BYTES
-from stoker.settings import check_keys, check_log_level, check_worker_url, flag
+from stoker.settings import check_keys, check_logging, check_worker_url, flag
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +78,14 @@ class Settings:
     shutdown_delay_secs: float = flag(5.0, "keep taking requests after SIGTERM", "SECONDS")
     shutdown_grace_period_secs: float = flag(180.0, "then wait for open requests", "SECONDS")
     log_level: str = flag("info", "debug, info, warn or error", "LEVEL")
+    log_format: str = flag("text", "text or json", "FORMAT")
+    access_log: bool = flag(False, "log every request, and not only those that fail", "")
+    show_prompt_text: bool = flag(
+        False, "show where prefixes break with the text around it; needs the admin token", ""
+    )
+    otlp_traces_endpoint: str | None = flag(None, "send traces there, by OTLP over HTTP", "URL")
+    trace_ratio: float = flag(0.01, "of requests whose caller has not decided", "X", most=1)
+    sentry_dsn: str | None = flag(None, "report Stoker's own faults to Sentry", "URL")
 
     def __post_init__(self) -> None:
         if bool(self.worker_urls) == self.service_discovery:
@@ -92,7 +100,7 @@ class Settings:
             raise StokerError("--learn needs --redis-url, where what is learned is kept")
         for url in self.worker_urls:
             check_worker_url(url)
-        check_log_level(self.log_level)
+        check_logging(self.log_level, self.log_format)
         check_keys(self.api_key, self.admin_token, *self.client_key)
 
 

@@ -3,7 +3,6 @@
 from collections import deque
 
 from stoker.gossip import Warmed
-from stoker.prompts.blocks import Key
 
 _KEPT_SECONDS = 15
 
@@ -17,6 +16,6 @@ class RecentlyWarmed:
             self._heard.popleft()
         self._heard.append((now, warmed))
 
-    def of(self, replica: str, now: float) -> list[Key]:
+    def of(self, replica: str, now: float) -> list[Warmed]:
         recent = (warmed for at, warmed in self._heard if now - at <= _KEPT_SECONDS)
-        return [key for warmed in recent if warmed.replica == replica for key in warmed.prefixes]
+        return [warmed for warmed in recent if warmed.replica == replica]

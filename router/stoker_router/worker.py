@@ -24,6 +24,10 @@ _PUBLIC_MODEL_INFO = (
 )  # fmt: skip
 
 
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
 @dataclass(frozen=True, slots=True)
 class Identity:
     info: ServerInfo
@@ -78,6 +82,13 @@ class Worker:
         except UpstreamError:
             return False
         return status < 500 or b"queue is full" in answer
+
+    async def tokenize(self, request: dict[str, Any]) -> list[int] | None:
+        with suppress(UpstreamError, TimeoutError, msgspec.MsgspecError, OverflowError):
+            async with asyncio.timeout(30):
+                _, answer = await self._post(b"/v1/tokenize", msgspec.json.encode(request))
+            return msgspec.json.decode(answer, type=_Tokens).tokens
+        return None
 
     def abort(self, request_id: str) -> None:
         """Some engine versions decode on after a hang-up."""

@@ -10,10 +10,11 @@ import yaml
 from scripts.generate import INSTALL, rendered_install
 from stoker_cli.main import build_parser
 from tests.cluster.support import CHART, ROOT, CommandError, render, run
+from tests.observe.test_dashboards import promtool_tests
 
 MINIMAL = {"pools": {"default": {"model": "org/name"}}}
 PRODUCTION = yaml.safe_load((ROOT / "manifests/examples/values-production.yaml").read_text())
-THIRD_PARTY = ("LeaderWorkerSet", "ScaledObject", "HTTPRoute")
+THIRD_PARTY = ("LeaderWorkerSet", "ScaledObject", "HTTPRoute", "PodMonitor", "PrometheusRule")
 
 
 def pool(**values):
@@ -178,3 +179,14 @@ async def test_your_own_redis_and_pods_need_no_pool():
     assert "StatefulSet" not in {found["kind"] for found in objects}
     assert "--selector=app=mine" in containers(objects, "router")[0]["args"]
     await run("helm", "lint", "--strict", CHART, "-f", "-", given=values)
+
+
+async def test_the_charts_alerts_watch_its_namespace_and_its_dashboards_are_whole(tmp_path):
+    objects = await render(PRODUCTION)
+    rules = one(objects, "PrometheusRule", "stoker")["spec"]
+    for rule in rules["groups"][0]["rules"]:
+        assert rule["expr"].count("stoker_") == rule["expr"].count('namespace="default"')
+    (file := tmp_path / "rules.json").write_text(json.dumps(rules))
+    await asyncio.to_thread(promtool_tests, file, tmp_path, "default")
+    shipped = one(objects, "ConfigMap", "stoker-dashboard-cache")["data"]["stoker-cache.json"]
+    assert shipped == (ROOT / "dashboards/cache.json").read_text()

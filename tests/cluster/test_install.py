@@ -9,6 +9,7 @@ import pytest
 
 from stoker_bench.processes import Process, free_ports
 from tests.cluster.release import POOL, Release, gpus
+from tests.cluster.scraping import next_scrapes, panel_queries, prometheus, query
 from tests.cluster.support import condition, soon
 from tests.support import Http, chat, text
 from tests.warming.test_warming import prefix
@@ -56,7 +57,7 @@ async def release(space, engine_dir, tmp_path):
     await gpus(2)
     values = {
         "pools": {"default": on_cpu(engine_dir)},
-        "router": {"learn": True, "replicas": 1},
+        "router": {"learn": True},
         "operator": {"replicas": 1},
         "ingress": {"enabled": True},
         "registry": {
@@ -90,7 +91,47 @@ async def first_structured_ms(engine):
     return round((time.monotonic() - began) * 1000)
 
 
-async def test_a_replaced_pod_serves_only_once_it_is_warm(bed, space, release, ingress):
+@pytest.fixture
+def scraper(bed, space, tmp_path_factory):
+    with prometheus(space.name, tmp_path_factory.mktemp("prometheus")) as url:
+        yield Http(bed.session, url)
+
+
+async def check_dashboards(scraper, client, namespace):
+    """Call it before any other request that an engine answers."""
+    await soon(lambda: query(scraper, "count(stoker_replicas_serving == 2) == 2"))
+    usages = []
+    inline = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "boolean"}}}
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    # Three rounds, since a series has a rate only once it has risen, and routers take turns.
+    for number in range(3):
+        for fields in ({}, {}, {"response_format": inline}, {"tools": tools}):
+            options = {"stream": True, "stream_options": {"include_usage": True}} | fields
+            reply = await client.post(chat(f"{len(usages)}?", DECLARED, **options))
+            usages.append(reply.events[-1]["usage"])
+        for _ in range(4):
+            cut_off = {"prompt": f"{number}", "schema": "order", "max_tokens": 1}
+            usages.append((await client.post(cut_off, "/v1/structured")).json["error"]["usage"])
+        for _ in range(8):
+            assert (await client.post(chat(temperature=-1))).status == 400
+            assert (await client.post(chat(model="unknown"))).status == 404
+        await next_scrapes(scraper)
+    queries = panel_queries()
+    cached = sum((usage["prompt_tokens_details"] or {}).get("cached_tokens", 0) for usage in usages)
+    (shown,) = await query(scraper, queries["overview", "Hit rate", "Hit rate"], namespace)
+    assert shown == pytest.approx(
+        cached / sum(usage["prompt_tokens"] for usage in usages), abs=0.01
+    )
+    for expression in (expression for expression in queries.values() if "sglang" in expression):
+        assert await query(scraper, expression, "renamed")
+    assert await query(scraper, 'sum(stoker_token_checks_total{result="same"}) > 0')
+    assert await query(scraper, 'sum(stoker_token_checks_total{result="different"})') == [0]
+
+
+# One test, since an install takes minutes.
+async def test_a_replaced_pod_serves_only_once_it_is_warm_and_the_dashboards_show_it(
+    bed, space, release, ingress, scraper
+):
     await release.install()
     keys = await release.keys()
     client = await release.client(bed)
@@ -100,6 +141,7 @@ async def test_a_replaced_pod_serves_only_once_it_is_warm(bed, space, release, i
         return (await client.get("/v1/models")).status == 200
 
     await soon(is_routed)
+    await check_dashboards(scraper, client, space.name)
     sdk = await asyncio.to_thread(
         openai.AsyncOpenAI, base_url=f"{ingress}/v1", api_key=keys["client-key"]
     )
@@ -111,7 +153,7 @@ async def test_a_replaced_pod_serves_only_once_it_is_warm(bed, space, release, i
     big = await client.post(chat(padding="x" * 20_000_000, max_tokens=1))
     assert big.status == 200
     await release.helm("test", "stoker")
-    for number in range(10):
+    for number in range(20):
         assert (await client.post(chat(f"Question {number}?", LEARNED, max_tokens=1))).status == 200
 
     replaced = f"{POOL}-1"
@@ -128,6 +170,9 @@ async def test_a_replaced_pod_serves_only_once_it_is_warm(bed, space, release, i
 
     pod = await soon(is_ready_having_served_nothing, 400)
     assert condition(pod, "stoker.dev/warm")["message"] == "restart 0: grammars: 1, prefixes: 2"
+    await next_scrapes(scraper)
+    queries = panel_queries().items()
+    assert [name for name, each in queries if not await query(scraper, each, space.name)] == []
     await space.kubectl("scale", "deployment/stoker-operator", "--replicas=0")
     await space.kubectl("label", "pod", f"{POOL}-0", "stoker.dev/engine-of-")
 

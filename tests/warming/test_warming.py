@@ -16,6 +16,7 @@ from stoker.wire.reports import ServerInfo
 from stoker_operator.settings import WarmSettings
 from stoker_operator.standalone import warm
 from stoker_operator.warming.items import Budget, declared_in
+from stoker_operator.warming.surroundings import Listener
 from stoker_operator.warming.warmer import Warmer
 from tests.support import CHAT, INSTANT, MODEL, chat, text, until
 
@@ -73,7 +74,7 @@ class Shop:
 @pytest.fixture
 async def shop(bed, tmp_path):
     registry = Registry.open(None, str(tmp_path / "registry"))
-    async with Warmer(registry, None, None, lambda *_: None) as warmer:
+    async with Warmer(registry, None, None, Listener()) as warmer:
         yield Shop(registry, warmer)
     await registry.close()
 

@@ -80,6 +80,15 @@ labels:
 {{- end }}
 {{- end }}
 
+{{- define "stoker.reportingEnv" -}}
+- {name: STOKER_LOG_FORMAT, value: json}
+{{- if .Values.monitoring.sentryDsnSecret.name }}
+- name: STOKER_SENTRY_DSN
+  valueFrom:
+    secretKeyRef: {{ toJson .Values.monitoring.sentryDsnSecret }}
+{{- end }}
+{{- end }}
+
 {{- define "stoker.hubEnv" -}}
 - {name: HOME, value: /tmp}
 {{- with .Values.hub.endpoint }}

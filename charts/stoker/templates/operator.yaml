@@ -30,6 +30,7 @@ spec:
           env:
             {{- include "stoker.secretEnv" (list . "STOKER_API_KEY" "engine-key") | nindent 12 }}
             {{- include "stoker.redisEnv" . | nindent 12 }}
+            {{- include "stoker.reportingEnv" . | nindent 12 }}
           ports:
             - {name: admin, containerPort: 29000}
           {{- include "stoker.adminProbes" . | nindent 10 }}

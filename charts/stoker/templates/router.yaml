@@ -54,6 +54,9 @@ spec:
             {{- if $router.registeredSchemasOnly }}
             - --registered-schemas-only
             {{- end }}
+            {{- with .Values.monitoring.otlpTracesEndpoint }}
+            - {{ print "--otlp-traces-endpoint=" . | quote }}
+            {{- end }}
             {{- range $router.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -62,6 +65,7 @@ spec:
             {{- include "stoker.secretEnv" (list . "STOKER_CLIENT_KEY" "client-key") | nindent 12 }}
             {{- include "stoker.secretEnv" (list . "STOKER_ADMIN_TOKEN" "admin-token") | nindent 12 }}
             {{- include "stoker.redisEnv" . | nindent 12 }}
+            {{- include "stoker.reportingEnv" . | nindent 12 }}
             {{- include "stoker.hubEnv" . | nindent 12 }}
             {{- range $router.env }}
             - {{ toJson . }}

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from statistics import median
@@ -36,6 +36,8 @@ class CacheIndex:
 
     def __init__(self, max_blocks: int = DEFAULT_MAX_BLOCKS) -> None:
         self._max_blocks = max_blocks
+        #: Told of the blocks that go when a replica leaves or loses its cache.
+        self.on_loss: Callable[[list[int]], object] = lambda blocks: None
         self._holders: dict[int, int] = {}
         self._caches: dict[int, _Cache] = {}
         self._now = 0
@@ -57,7 +59,12 @@ class CacheIndex:
         del self._caches[bit]
 
     def clear(self, bit: int) -> None:
-        self.forget(bit, list(self._caches[bit].entries))
+        self.forget(bit, blocks := list(self._caches[bit].entries))
+        self.on_loss([block for block in blocks if block not in self._holders])
+
+    def fill(self, bit: int) -> tuple[int, int]:
+        """The tokens that the replica is believed to hold, and its capacity."""
+        return min(self._caches[bit].tokens, self._caches[bit].capacity), self._caches[bit].capacity
 
     def match(self, key: Key, among: int) -> list[tuple[int, int]]:
         """Pairs of cached tokens and the replicas that hold just that many, longest first."""

@@ -56,6 +56,9 @@ class Placement:
     #: When the last of the predicted blocks had been used, for `CacheIndex.found_evicted`.
     last_use: int = 0
     opens_conversation: bool = False
+    #: The most that any replica in service holds, and any that is out of service.
+    most_held: int = 0
+    stranded: int = 0
 
 
 class Placer:
@@ -68,7 +71,7 @@ class Placer:
         self.shares = Shares()
         self.conditions = Conditions()
         self._usable: dict[int, Replica] = {}
-        self._usable_bits = 0
+        self._usable_bits = self._all_bits = 0
         self._answer = 128.0
         self._reuse = 0.0
         self._reported = self._known = 0.0
@@ -111,12 +114,14 @@ class Placer:
         if not usable:
             return None
         turn = next(self._turns)
-        predicted = last_use = 0
+        predicted = last_use = most_held = stranded = 0
         opens = False
         if key and self.policy is Policy.PREFIX:
             answer = self._answer if answer_limit is None else min(self._answer, answer_limit)
             path = key.path()
-            replica, reason, predicted = self._by_prefix(key, path, answer, usable, bits)
+            replica, reason, predicted, most_held = self._by_prefix(key, path, answer, usable, bits)
+            if idle := self._all_bits ^ bits:
+                stranded = self.index.match(key, idle)[0][0]
             if depth := depth_of(predicted):
                 last_use = self.index.last_use(replica.bit, key.blocks[depth - 1])
             self._reuse += (predicted / max(key.tokens, 1) - self._reuse) / 256
@@ -124,8 +129,9 @@ class Placer:
             opens = not avoid and self.shares.observe(path, key.tokens)
         else:
             replica, reason = self._without_key(list(usable.values()), turn)
+        queued = key.tokens - predicted if key else 0
         placement = Placement(
-            replica, reason, predicted, key.tokens - predicted if key else 0, last_use, opens
+            replica, reason, predicted, queued, last_use, opens, most_held, stranded
         )
         replica.add_load(1, placement.queued)
         if not streams and placement.queued:
@@ -198,6 +204,7 @@ class Placer:
         listed = (self.replicas[name] for name in sorted(self.replicas))
         self._usable = {replica.slot: replica for replica in listed if replica.usable}
         self._usable_bits = sum(replica.bit for replica in self._usable.values())
+        self._all_bits = sum(replica.bit for replica in self.replicas.values())
         self.shares.fit(len(self._usable))
 
     def _without_key(self, replicas: list[Replica], turn: int) -> tuple[Replica, Reason]:
@@ -209,7 +216,7 @@ class Placer:
 
     def _by_prefix(
         self, key: Key, path: list[int], answer: float, usable: Mapping[int, Replica], bits: int
-    ) -> tuple[Replica, Reason, int]:
+    ) -> tuple[Replica, Reason, int, int]:
         order, home_count, shared, spread = find_homes(path, self.shares.along(path), usable)
         tiers = matches = self.index.match(key, bits)
         if shared and spread > 1:
@@ -233,7 +240,8 @@ class Placer:
 
         name, reason = choose(tiers, members, key.tokens, answer, self.conditions)
         replica = self.replicas[name]
-        return replica, reason, next(held for held, group in matches if group & replica.bit)
+        held_there = next(held for held, group in matches if group & replica.bit)
+        return replica, reason, held_there, matches[0][0]
 
 
 def _credited(matches: list[tuple[int, int]], tokens: int, homes: int) -> list[tuple[int, int]]:

@@ -48,6 +48,11 @@ class Encoder:
             return text.encode()
         return pack(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
+    def decode(self, ids: list[int]) -> str:
+        if self._tokenizer is None:
+            return " ".join(map(str, ids))
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
     def walk(
         self, chain: Chain, text: str, opening_span: tuple[int, int] | None = None
     ) -> tuple[Chain, list[int], Opening | None]:

@@ -60,14 +60,18 @@ class Keyer:
         if shape in _RAW_PROMPT_FIELDS:
             raw = body.get("input_ids") or body[_RAW_PROMPT_FIELDS[shape]]
             return raw if isinstance(raw, list) and not isinstance(raw[0], int) else [raw]
-        if shape is Shape.MESSAGES:
-            body = chat_from_messages(body, self._template.takes_inline_system)
-        elif shape is Shape.RESPONSES:
-            body = chat_from_responses(body, self._template.takes_inline_system)
+        if shape is not Shape.CHAT:
+            body = self.as_chat(shape, body)
         elif body.get("input_ids"):
             return [body["input_ids"]]
         template = self._tool_template if body.get("tools") else self._template
         return [render_chat(body, template, self._template_arguments)]
+
+    def as_chat(self, shape: Shape, body: dict[str, Any]) -> dict[str, Any]:
+        if shape is Shape.CHAT:
+            return body
+        convert = chat_from_messages if shape is Shape.MESSAGES else chat_from_responses
+        return convert(body, self._template.takes_inline_system)
 
     def tokens(self, prompt: Prompt) -> bytes:
         """The packed ids that the engine makes of a prompt."""

@@ -57,10 +57,10 @@ async def _route(
         case "POST", ["import"]:
             return 200, {"records": await registry.import_(_text(body))}
         case "GET", ["quarantine"]:
-            return 200, {"data": _quarantined(registry)}
+            return 200, {"data": quarantined(registry)}
         case "DELETE", ["quarantine", digest]:
             await registry.release(digest)
-            return 200, {"data": _quarantined(registry)}
+            return 200, {"data": quarantined(registry)}
     raise RegistryError(404, "unknown_route", "the registry has no such route")
 
 
@@ -106,7 +106,7 @@ def _summary(name: str, record: Record) -> dict[str, Any]:
     return {"name": name, "compatibility": record.compatibility, "versions": versions} | owner
 
 
-def _quarantined(registry: Registry) -> list[dict[str, Any]]:
+def quarantined(registry: Registry) -> list[dict[str, Any]]:
     held = {f"sha256:{name}": r for name, r in registry.copy.of("quarantine") if r.is_quarantined}
     names: dict[str, list[str]] = {digest: [] for digest in held}
     for name, record in registry.copy.of("schemas") if held else ():

@@ -28,6 +28,8 @@ class Copy:
         self.settled = asyncio.Event()
         #: Rises whenever `records` changes.
         self.changes = 0
+        #: Why the store could not be read, the last time that it was tried.
+        self.problem: str | None = None
         self._store = store
         self._stored: dict[str, bytes] = {}
         #: What this copy knows and the store has lost.
@@ -55,15 +57,14 @@ class Copy:
         return None
 
     async def follow(self) -> None:
-        problem = None
         while True:
             try:
                 await self.sync()
-                problem = None
+                self.problem = None
             except UnavailableError as error:
-                if problem is None:
+                if self.problem is None:
                     log.warning("%s; serving the schemas that are known", error)
-                problem = error
+                self.problem = str(error)
             self.settled.set()
             await asyncio.sleep(_POLL_SECONDS)
 

@@ -2,20 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from time import monotonic, time
-from typing import Protocol
 
 from stoker.hot.items import Heat, Item
-from stoker.prompts.blocks import Key, Partition
+from stoker.prompts.blocks import Partition
 from stoker.tasks import together, wait_for
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming.engine import Engine, GoneError, RefusedError, UnfitError
 from stoker_operator.warming.items import Declared, Prefix, choose_prefixes, key_of, learned_in
 from stoker_operator.warming.progress import Progress
 from stoker_operator.warming.rank import Rank
-from stoker_operator.warming.trials import Trials
+from stoker_operator.warming.surroundings import Surroundings
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +23,6 @@ _POLL_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 600
 # Shares of the time budget. Grammars that miss theirs are compiled after the gate has opened.
 _GRAMMARS_UNTIL, _PREFIXES_UNTIL = 0.5, 0.95
-
-
-class Surroundings(Protocol):
-    trials: Trials
-
-    def replicas_of(self, model: str) -> Collection[str]: ...
-
-    async def learned(self, info: ServerInfo) -> Sequence[tuple[Item, Heat]]: ...
-
-    async def announce(self, replica: str, prefix: Key) -> None: ...
-
-    def settled(self, name: str, progress: Progress, seconds: float) -> None: ...
 
 
 class Job:
@@ -76,7 +63,7 @@ class Job:
     async def _tend(self, info: ServerInfo) -> None:
         if info.is_embedding:
             self.progress = Progress(time(), is_settled=True, is_idle=True, summary="no cache")
-            self._around.settled(self.name, self.progress, 0)
+            self._around.listener.settled(self.name, self.progress, 0)
             await asyncio.Future()
         is_cold = not await self._engine.holds_canary(info) or self.is_gated
         has_cache = await self._engine.holds_canary(info)
@@ -94,7 +81,7 @@ class Job:
         self, info: ServerInfo, is_cold: bool, has_cache: bool, pause: float
     ) -> None:
         ranks = [
-            Rank(name, number, self._engine, info, self, self._around.trials)
+            Rank(name, number, self._engine, info, self, self._around)
             for name, number in info.replicas(self.name).items()
         ]
         hot = await self._around.learned(info) if is_cold else ()
@@ -149,7 +136,7 @@ class Job:
         progress.is_settled, progress.is_cut_short = True, not (compiled and cached)
         progress.problem, progress.summary = None, _summary(ranks, progress)
         if is_first:
-            self._around.settled(self.name, progress, monotonic() - began)
+            self._around.listener.settled(self.name, progress, monotonic() - began)
         if not compiled:
             await together(rank.compile(grammars) for rank in ranks)
             report()
@@ -175,9 +162,7 @@ class Job:
         room = (info.max_total_num_tokens or 0) * declared.budget.cache_percent // 100
         replicas = self._around.replicas_of(model)
         await together(
-            rank.cache(
-                choose_prefixes(prefixes, learned, rank.name, replicas, room), self._around.announce
-            )
+            rank.cache(choose_prefixes(prefixes, learned, rank.name, replicas, room))
             for rank in ranks
         )
 

@@ -1,16 +1,18 @@
 """Fill one replica's caches, and remember what they hold."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 
-from stoker.prompts.blocks import Key
+from stoker.gossip import Warmed
 from stoker.tasks import together
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming import items
 from stoker_operator.warming.engine import Engine, RefusedError
 from stoker_operator.warming.items import CHAT, Prefix, Request
-from stoker_operator.warming.trials import Subject, Trials, WithheldError
+from stoker_operator.warming.surroundings import Surroundings
+from stoker_operator.warming.trials import Subject, WithheldError
 
 _GRAMMARS_AT_ONCE = 4
 
@@ -23,15 +25,17 @@ class Rank:
         engine: Engine,
         info: ServerInfo,
         subject: Subject,
-        trials: Trials,
+        around: Surroundings,
     ) -> None:
         self.name = name
         self.grammars = self.prefixes = 0
         #: By digest.
         self.failures: dict[str, str] = {}
         self._send = partial(engine.send, rank=number)
-        self._is_proven = partial(trials.is_proven, info)
-        self._send_safely = partial(trials.send, subject, info)
+        self._is_proven = partial(around.trials.is_proven, info)
+        self._send_safely = partial(around.trials.send, subject, info)
+        self._around = around
+        self._model = info.served_model_name
         self._page = info.page_size or 1
         #: What is warm, and what the engine has refused and would refuse again.
         self._done: set[str] = set()
@@ -45,41 +49,53 @@ class Rank:
     async def compile(self, grammars: Sequence[Request]) -> None:
         async def each(requests: Iterable[Request]) -> None:
             for request in requests:
-                if await self._warm(request):
+                if (seconds := await self._warm(request)) is not None:
                     self.grammars += 1
+                    compiled.append(request.digest)
+                    self._around.listener.compiled(self._model, seconds)
 
+        compiled: list[str] = []
         proven = (request for request in grammars if self._is_proven(request.digest))
         await together(each(proven) for _ in range(_GRAMMARS_AT_ONCE))
         await each(grammars)  # one at a time, so that a crash has one suspect
+        if compiled:
+            await self._around.announce(Warmed(self.name, grammars=compiled))
 
-    async def cache(
-        self, prefixes: Sequence[Prefix], announce: Callable[[str, Key], Awaitable[None]]
-    ) -> None:
+    async def cache(self, prefixes: Sequence[Prefix]) -> None:
         for prefix in prefixes:
             if prefix.chat and prefix.chat.digest in self._done:
                 continue
             by_ids = prefix.by_ids()
-            if not await self._warm(request := prefix.chat or by_ids):
+            if await self._warm(request := prefix.chat or by_ids) is None:
                 continue
             cached = 0
             with suppress(RefusedError):
                 cached = await self._send(by_ids.path, by_ids.body)
             if cached and cached >= prefix.key.tokens - self._page:
                 self.prefixes += 1
-                await announce(self.name, prefix.key)
+                await self._around.announce(Warmed(self.name, [prefix.key]))
             else:
                 self.failures[request.digest] = f"{prefix.name}: it did not stay cached"
 
-    async def _warm(self, request: Request) -> bool:
+    async def _warm(self, request: Request) -> float | None:
+        """The seconds that the engine took, if it has warmed this now."""
         if request.digest in self._done:
-            return False
+            return None
+        seconds = None
+
+        async def timed() -> None:
+            nonlocal seconds
+            began = monotonic()
+            await self._send(request.path, request.body)
+            seconds = monotonic() - began
+
         try:
-            await self._send_safely(request.digest, partial(self._send, request.path, request.body))
+            await self._send_safely(request.digest, timed)
             self.failures.pop(request.digest, None)
         except WithheldError as error:
             self.failures[request.digest] = f"{request.name}: {error}"
-            return False
+            return None
         except RefusedError as error:
             self.failures[request.digest] = f"{request.name}: {error}"
         self._done.add(request.digest)
-        return request.digest not in self.failures
+        return seconds

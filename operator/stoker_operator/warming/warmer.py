@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack, suppress
 from time import monotonic
 from typing import Self
@@ -12,7 +12,6 @@ from redis.exceptions import RedisError
 from stoker import gossip
 from stoker.hot.items import Heat, Item
 from stoker.hot.store import HotStore, scope_of
-from stoker.prompts.blocks import Key
 from stoker.redis import connect, disconnect
 from stoker.registry.quarantine import Quarantine
 from stoker.registry.service import Registry
@@ -22,7 +21,7 @@ from stoker.wire.reports import ServerInfo
 from stoker_operator.warming.engine import Engine, open_session
 from stoker_operator.warming.items import Declared
 from stoker_operator.warming.job import Job
-from stoker_operator.warming.progress import Progress
+from stoker_operator.warming.surroundings import Listener
 from stoker_operator.warming.trials import Trials
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ class Warmer(AsyncExitStack):
         registry: Registry,
         redis_url: str | None,
         api_key: str | None,
-        on_settled: Callable[[str, Progress, float], None],
+        listener: Listener,
     ) -> None:
         super().__init__()
         self.jobs: dict[str, Job] = {}
@@ -42,7 +41,7 @@ class Warmer(AsyncExitStack):
         self.trials = Trials(Quarantine(registry, self._tasks), self._tasks)
         self._redis = connect(redis_url) if redis_url else None
         self._api_key = api_key
-        self._on_settled = on_settled
+        self.listener = listener
         self._running: dict[str, asyncio.Task[None]] = {}
         self._quiet_until = 0.0
 
@@ -75,16 +74,13 @@ class Warmer(AsyncExitStack):
             return await HotStore(self._redis).load(scope_of(info)) if self._redis else ()
         return ()
 
-    async def announce(self, replica: str, prefix: Key) -> None:
+    async def announce(self, warmed: gossip.Warmed) -> None:
         if not self._redis or monotonic() < self._quiet_until:
             return
-        message = gossip.encode(gossip.Warmed(replica, [prefix]))
+        message = gossip.encode(warmed)
         try:
             async with asyncio.timeout(1):
                 await self._redis.publish(gossip.channel(self._redis), message)
         except (RedisError, OSError):
             # A frozen Redis must not use up the budget. Routers find out from the engine.
             self._quiet_until = monotonic() + 30
-
-    def settled(self, name: str, progress: Progress, seconds: float) -> None:
-        self._on_settled(name, progress, seconds)

@@ -17,12 +17,14 @@ from stoker.schemas.modes import Kind
 from stoker.schemas.text import SchemaError, digest_of, spell
 from stoker.wire.apis import CHAT, Shape
 from stoker.wire.body import Body
+from stoker_router.attempt import Attempt
 from stoker_router.constrain import Constraints
 from stoker_router.deliver import stream_through
-from stoker_router.dispatch import Attempt, Dispatcher
+from stoker_router.dispatch import Dispatcher
 from stoker_router.errors import Response, RouterError, json_response
 from stoker_router.front import Request
 from stoker_router.intake import Intake
+from stoker_router.metrics import INLINE, Metrics
 from stoker_router.structured.models import Sampling, StructuredRequest, StructuredResponse
 from stoker_router.structured.output import Output
 
@@ -42,12 +44,18 @@ class Contract(NamedTuple):
 
 class Structured:
     def __init__(
-        self, registry: Registry, constraints: Constraints, intake: Intake, dispatcher: Dispatcher
+        self,
+        registry: Registry,
+        constraints: Constraints,
+        intake: Intake,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
     ) -> None:
         self._registry = registry
         self._constraints = constraints
         self._intake = intake
         self._dispatcher = dispatcher
+        self._metrics = metrics
         self._prepared: OrderedDict[str, str] = OrderedDict()
         self._prepared_bytes = 0
 
@@ -60,6 +68,7 @@ class Structured:
             CHAT, request, Body(msgspec.json.encode(chat), chat, len(chat["messages"]))
         )
         call.grammar = digest_of(contract.grammar)
+        call.schema = contract.reference.partition("@")[0] if typed.reference else INLINE
         attempt = None
         try:
             try:
@@ -73,6 +82,8 @@ class Structured:
                     self._dispatcher.close(attempt)
             data = await self._checked(contract, output)
         except RouterError as error:
+            if error.code.startswith("output_"):
+                self._metrics.count_output_failure(call.pool.model, call.schema, error.code)
             if attempt and not error.headers:
                 error.headers = attempt.routing_headers
             if not request.client.is_streaming:

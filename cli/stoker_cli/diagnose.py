@@ -1,0 +1,37 @@
+"""`stoker status`, `stoker explain` and `stoker dashboards`: their flags."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from stoker_cli.flags import Parser, lazy
+
+
+def register(add: Callable[..., Parser]) -> None:
+    about = "show a router's hit rate, the causes of its misses, its replicas and its schemas"
+    status = add("status", help=about, description=f"S{about[1:]}.")
+    status.command(lazy("stoker_cli.status", "run"))
+    status.add_argument("--url", default="http://127.0.0.1:29000", help="its admin port")
+    status.add_argument("--admin-token", metavar="TOKEN", help="to see prompt text, if it is on")
+    status.add_argument("--json", action="store_true", help="print JSON, errors included")
+
+    about = "show where two requests part, or rank what breaks prefixes in a log"
+    explain = add("explain", help=about, description=f"S{about[1:]}.")
+    explain.command(lazy("stoker_cli.explain", "run"))
+    flag = explain.add_argument
+    flag("first", type=Path, metavar="A.json|LOG.jsonl", help="a request body, or one on each line")
+    flag("second", type=Path, nargs="?", metavar="B.json", help="the request to compare it with")
+    flag(
+        "--tokenizer-path", metavar="PATH", help="folder or Hub id; without it, tokens are guessed"
+    )
+    flag("--chat-template", type=Path, metavar="FILE", help="in place of the model's")
+    flag("--json", action="store_true", help="print JSON, errors included")
+
+    dashboards = add("dashboards", help="Grafana dashboards")
+    commands = dashboards.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    push = commands.add_parser(
+        "push", help="upload them", description="Upload the dashboards. Needs the extra `grafana`."
+    )
+    push.command(lazy("stoker_cli.dashboards", "run"))
+    push.add_argument("--grafana-url", metavar="URL", help="Grafana (required)")
+    push.add_argument("--grafana-token", metavar="TOKEN", help="of a service account that may edit")
+    push.add_argument("--folder", default="Stoker", metavar="TITLE", help="made if it is missing")

@@ -1,0 +1,109 @@
+"""`stoker explain`"""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import StokerError, first_line
+from stoker.files import read_jsonl, read_text
+from stoker.misses.breakers import FEWEST_NEW_TOKENS, Detector, ranked
+from stoker.misses.divergence import REMEDIES, Divergence, diverge, prompt_of
+from stoker.misses.history import History
+from stoker.placement.index import DEFAULT_MAX_BLOCKS
+from stoker.prompts.blocks import start_chain
+from stoker.prompts.keyer import Keyer, partition_of
+from stoker.prompts.loading import ModelFiles, load_model_files
+from stoker.wire.apis import logged_request
+from stoker_cli.terminal import Terminal
+
+
+def run(arguments: Namespace) -> None:
+    path = arguments.tokenizer_path
+    keyer = (load_model_files(path) if path else ModelFiles()).keyer(arguments.chat_template)
+    if arguments.second:
+        report = _of_pair(keyer, arguments.first, arguments.second)
+    else:
+        report = _of_log(keyer, arguments.first)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+        return
+    terminal = Terminal()
+    terminal.say(report["summary"], "bold")
+    for found in report["breakers"]:
+        requests = f" in {found['requests']:,} requests" if "requests" in found else ""
+        terminal.say()
+        terminal.say(
+            f"{found['cause']}: {found['where']}, at token {found['offset']:,}; "
+            f"{found['lost']:,} tokens lost{requests}"
+        )
+        for name, excerpt in zip("AB", found["excerpts"], strict=True):
+            terminal.say(f"  {name}: {excerpt}")
+        terminal.say(f"  {found['remedy']}")
+    if not (keyer.encoder.has_tokenizer and keyer.has_template):
+        terminal.say()
+        terminal.say("Token counts are rough. Give the model's --tokenizer-path for exact ones.")
+
+
+def _of_pair(keyer: Keyer, *paths: Path) -> dict[str, Any]:
+    prompts, caches = [], []
+    for path in paths:
+        text = read_text(path)
+        with _reading(str(path)):
+            api, body = logged_request(dict(json.loads(text)))
+            prompts.append(prompt_of(keyer, api.shape, body))
+            caches.append(
+                {"model": body.get("model")} | partition_of(api.shape, body, "")._asdict()
+            )
+    found = diverge(prompts[0], prompts[1], keyer.encoder)
+    if differing := [name for name in caches[0] if caches[0][name] != caches[1][name]]:
+        summary = f"They differ in {differing[0]}, so they share no cache."
+    elif found is None:
+        summary = "One is the start of the other. Nothing is lost."
+    else:
+        summary = f"They share their first {found.offset:,} tokens."
+    return {"summary": summary, "breakers": [_entry(found)] if found else []}
+
+
+def _of_log(keyer: Keyer, path: Path) -> dict[str, Any]:
+    history, detector = History(DEFAULT_MAX_BLOCKS), Detector()
+    found = []
+    requests = tokens = seen = 0
+    for line, row in read_jsonl(path):
+        with _reading(f"{path}, line {line}"):
+            api, body = logged_request(row)
+            key = keyer.key(api.shape, body, model := str(body.get("model")))
+            known = history.recall(key).seen
+            if (new := key.tokens - known) >= FEWEST_NEW_TOKENS:
+                partition, *_ = start_chain(model, *partition_of(api.shape, body, ""))
+                prompt = prompt_of(keyer, api.shape, body)
+                if broken := detector.look_at(prompt, partition, known, keyer.encoder):
+                    found.append((broken.divergence, broken.share * new))
+        requests, tokens, seen = requests + 1, tokens + key.tokens, seen + known
+    if not tokens:
+        raise StokerError(f"{path} holds no request")
+    lost = sum(cost for _, cost in found)
+    return {
+        "summary": f"In {requests:,} requests, {seen / tokens:.0%} of prompt tokens repeat an "
+        f"earlier prefix. Prefix breakers cost {lost / tokens:.0%} more.",
+        "breakers": [
+            _entry(example) | {"requests": count, "lost": round(cost)}
+            for example, count, cost in ranked(found)
+        ],
+    }
+
+
+def _entry(found: Divergence) -> dict[str, Any]:
+    remedy = REMEDIES[found.cause] if found.lost else "They have nothing in common after that."
+    return found._asdict() | {"remedy": remedy}
+
+
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
+        raise StokerError(f"{where} is not a request: {reason}") from None

@@ -1,0 +1,78 @@
+"""`stoker status`"""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+from stoker.errors import StokerError
+from stoker_cli.admin_port import call_admin
+from stoker_cli.terminal import Terminal
+
+
+def run(arguments: Namespace) -> None:
+    url = arguments.url.rstrip("/")
+    body = call_admin(url, arguments.admin_token, "GET", "status.json", "give --url")
+    try:
+        status = json.loads(body)
+        models, registry = status["models"], status["registry"]
+    except (ValueError, KeyError, TypeError):
+        raise StokerError(f"{url} sent no status; is it a router's admin port?") from None
+    if arguments.json:
+        print(json.dumps(status, indent=2))
+        return
+    terminal = Terminal()
+    if status["routers"] > 1:
+        terminal.say(f"One of {status['routers']} routers. Hit rates are of its own requests.")
+    for model in models:
+        _show_model(terminal, model)
+    for worker in status["starting"]:
+        terminal.say(f"{worker['name']} {worker['state']}.", "yellow")
+    terminal.say(f"Schemas: {registry['count']:,} registered", "bold")
+    if registry["problem"]:
+        terminal.say(f"! {registry['problem']}", "yellow")
+    for held in registry["quarantined"]:
+        terminal.say(f"! In quarantine: {' '.join([held['digest'], *held['schemas']])}", "yellow")
+    terminal.table(
+        ["schema", "#latest", "#requests", "#unusable answers"],
+        (
+            [s["name"], s["version"] or "", s["requests"], s["failures"]]
+            for s in registry["schemas"]
+        ),
+    )
+
+
+def _show_model(terminal: Terminal, model: Any) -> None:
+    terminal.say(f"{model['name']}: {model['requests']:,} requests in {model['seconds']} s", "bold")
+    rates = (_percent(model[f"{kind}hit_rate"]) for kind in ("", "pooled_", "doubled_"))
+    terminal.say("Hit rate {}; with one pooled cache {}; with twice the cache {}".format(*rates))
+    for finding in model["findings"]:
+        terminal.say(f"! {finding['message']} {finding['remedy']}", "yellow")
+    terminal.table(
+        ["prompt tokens", "#count", "#share"],
+        ([c["meaning"], c["tokens"], _percent(c["share"])] for c in model["causes"] if c["tokens"]),
+    )
+    terminal.table(
+        ["prefix breaker", "where", "#at token", "#tokens a minute", "remedy"],
+        (
+            [b["cause"], b["where"], b["offset"], b["tokens_per_minute"], b["remedy"]]
+            for b in model["breakers"]
+        ),
+    )
+    for breaker in model["breakers"]:
+        for excerpt in breaker["excerpts"] or ():
+            terminal.say(f"{breaker['cause']}: {excerpt}")
+    terminal.table(
+        ["replica", "state", "#requests", "#queued", "#hits", "#full", "#grammars", "#prefixes"],
+        (
+            [
+                *(r["name"], r["state"].removeprefix("is "), r["requests"], r["queued_tokens"]),
+                *(_percent(r["hit_rate"]), _percent(r["cache_fill"])),
+                *(r["grammars"], r["warmed_prefixes"]),
+            ]
+            for r in model["replicas"]
+        ),
+    )
+
+
+def _percent(ratio: float | None) -> str:
+    return "unknown" if ratio is None else f"{ratio:.1%}"

@@ -1,0 +1,88 @@
+"""From a model's recent figures to what an engineer should look at."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from stoker.misses.breakers import Breaker
+from stoker.misses.causes import Split
+from stoker.misses.divergence import REMEDIES
+
+_FEWEST_REQUESTS = 20
+_FEWEST_SAMPLES = 3
+_BREAKER_SHARE = 0.03
+_NAMES = {
+    "timestamp": "A timestamp",
+    "id": "An id",
+    "tool_order": "Changing order",
+    "key_order": "Changing key order",
+    "order": "Changing order",
+    "whitespace": "Changing white space",
+    "template_date": "The time",
+}
+# For each cause: the share of prompt tokens at which it is worth naming, and what to say.
+_BY_CAUSE = {
+    "evicted": (
+        0.1,
+        "cache_too_small",
+        "had been computed before, and were evicted",
+        "Add replicas, or give each a larger cache.",
+    ),
+    "restarted": (
+        0.02,
+        "replica_restarted",
+        "were lost with a replica that restarted, was flushed or is down",
+        "Find out why, and turn on warming with learning.",
+    ),
+    "spilled": (
+        0.2,
+        "spilling",
+        "were held by another replica than the one chosen",
+        "Use the prefix policy. If it is on, the replicas are too busy: add some.",
+    ),
+    "not_found": (
+        0.2,
+        "not_found",
+        "were not where the router expected them",
+        "Turn on KV events, and see that the radix cache is on and all routers share a Redis.",
+    ),
+}
+
+
+class Finding(NamedTuple):
+    code: str
+    message: str
+    remedy: str
+
+
+def findings(
+    requests: int,
+    tokens: Split,
+    breakers: Sequence[Breaker],
+    tokenizer: str,
+    reports_cache: bool,
+) -> Iterator[Finding]:
+    """`tokenizer` is how the router's ids compare with the engine's: same, different or missing."""
+    if tokenizer in ("different", "missing"):
+        is_missing = tokenizer == "missing"
+        yield Finding(
+            f"tokenizer_{tokenizer}",
+            "The router lacks this model's tokenizer or template, and hashes text."
+            if is_missing
+            else "The router's token ids differ from the engine's.",
+            "Give it the engine's own, with --tokenizer-path and --chat-template.",
+        )
+    if not reports_cache:
+        remedy = "Start SGLang with --enable-cache-report."
+        yield Finding("no_cache_report", "A replica does not report cached tokens.", remedy)
+    if requests < _FEWEST_REQUESTS or not (total := sum(tokens)):
+        return
+    found = []
+    for cause, (least, code, what, remedy) in _BY_CAUSE.items():
+        if (share := getattr(tokens, cause) / total) >= least:
+            found.append((share, Finding(code, f"{share:.0%} of prompt tokens {what}.", remedy)))
+    for example, samples, lost in breakers:
+        if samples >= _FEWEST_SAMPLES and (share := min(lost / total, 1)) >= _BREAKER_SHARE:
+            place = f"{_NAMES.get(example.cause, 'A difference')} in {example.where}"
+            message = f"{place}, at token {example.offset}, costs {share:.0%} of prompt tokens."
+            found.append((share, Finding(example.cause, message, REMEDIES[example.cause])))
+    yield from (finding for _, finding in sorted(found, reverse=True))

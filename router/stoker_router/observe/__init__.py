@@ -1,0 +1,1 @@
+"""What the router sees of its own work: metrics, logs, traces and the status page."""

@@ -1,0 +1,129 @@
+"""Everything that watches a request without changing it."""
+
+import logging
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from stoker.errors import StokerError
+from stoker.misses.causes import split
+from stoker.placement.choice import Policy
+from stoker.tasks import Tasks
+from stoker.wire.usage import Usage
+from stoker_router.attempt import Attempt
+from stoker_router.learner import Learner
+from stoker_router.metrics import Metrics
+from stoker_router.observe.sampler import Sampler
+from stoker_router.settings import Settings
+
+if TYPE_CHECKING:
+    from stoker_router.observe.traces import Traces
+
+log = logging.getLogger(__name__)
+
+_FAILURES_LOGGED_IN_A_SECOND = 20
+
+
+class Observer:
+    def __init__(
+        self, settings: Settings, metrics: Metrics, learner: Learner | None, tasks: Tasks
+    ) -> None:
+        self.traces = _traces(settings)
+        self._logs_all = settings.access_log
+        self._has_index = settings.policy is Policy.PREFIX
+        self._metrics = metrics
+        self._learner = learner
+        self._sampler = Sampler(tasks)
+        self._second = self._logged = 0
+
+    def answered(self, attempt: Attempt) -> None:
+        """At the first output, while the body is still at hand."""
+        call, target = attempt.call, attempt.target
+        if call.grammar:
+            self._metrics.count_schema(call.pool.model, call.schema)
+            if not target.note_compiled(call.grammar):
+                target.metrics.cold_grammars.inc()
+        if self._learner:
+            self._learner.served(call, attempt.placement)
+        self._sampler.offer(attempt)
+
+    def closed(self, attempt: Attempt, outcome: int, usage: Usage | None, retried: bool) -> None:
+        call, target, now = attempt.call, attempt.target, monotonic()
+        account, first = call.pool.account, attempt.first_token_at
+        if outcome < 400 and call.api.computes:
+            account.total_time(call.kind).observe(now - call.arrived)
+            if first and usage and usage.answer > 1:
+                account.inter_token(call.kind).observe((now - first) / (usage.answer - 1))
+        if usage:
+            self._count_causes(attempt, usage)
+        # A replica that has left has taken its series with it.
+        if call.pool.targets.get(target.replica.name) is target:
+            metrics = target.metrics
+            if retried:
+                metrics.retries.inc()
+            else:
+                metrics.requests(call.api.path, attempt.placement.reason).inc()
+            if outcome >= 400:
+                metrics.errors(outcome).inc()
+            elif first:
+                metrics.first_token(call.kind).observe(first - call.arrived)
+            if usage:
+                metrics.count_tokens(usage)
+        if self._logs_all or (outcome >= 500 and self._may_log(now)):
+            level = logging.WARNING if outcome >= 500 else logging.INFO
+            fields = _fields(attempt, outcome, usage, retried, now)
+            log.log(level, "request", extra={"fields": fields})
+        if self.traces and self.traces.wants(attempt):
+            fields = _fields(attempt, outcome, usage, retried, now)
+            self.traces.record(attempt, fields, failed=outcome >= 500)
+
+    def _count_causes(self, attempt: Attempt, usage: Usage) -> None:
+        placement, recall = attempt.placement, attempt.call.recall
+        account = attempt.call.pool.account
+        account.history.grow(usage.answer)
+        if usage.cached is None:
+            return
+        elsewhere = placement.most_held if self._has_index else recall.pooled
+        # A try that failed has left the prompt in its replica's index, though it is new.
+        lost = max(recall.lost, min(placement.stranded, recall.seen))
+        tokens = split(
+            usage.prompt, usage.cached, placement.predicted, elsewhere, lost, recall.seen
+        )
+        account.count(placement.replica.name, tokens, recall)
+
+    def _may_log(self, now: float) -> bool:
+        if int(now) != self._second:
+            self._second, self._logged = int(now), 0
+        self._logged += 1
+        return self._logged <= _FAILURES_LOGGED_IN_A_SECOND
+
+
+def _fields(
+    attempt: Attempt, outcome: int, usage: Usage | None, retried: bool, now: float
+) -> dict[str, str | float]:
+    call, first = attempt.call, attempt.first_token_at
+    fields = {
+        "id": attempt.request_id,
+        "client_id": call.client_id[:128].decode(errors="replace") or None,
+        "route": call.api.path,
+        "model": call.pool.model,
+        "replica": attempt.target.replica.name,
+        "reason": str(attempt.placement.reason),
+        "status": outcome,
+        "retried": retried or None,
+        "first_token_ms": first and round((first - call.arrived) * 1000),
+        "ms": round((now - call.arrived) * 1000),
+        "prompt_tokens": usage.prompt if usage else None,
+        "cached_tokens": usage.cached if usage else None,
+        "answer_tokens": usage.answer if usage else None,
+    }
+    return {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
+
+
+def _traces(settings: Settings) -> "Traces | None":
+    if not settings.otlp_traces_endpoint:
+        return None
+    try:
+        from stoker_router.observe.traces import Traces
+    except ImportError:
+        raise StokerError("traces need the extra: pip install 'stoker[telemetry]'") from None
+    return Traces(settings.otlp_traces_endpoint, settings.trace_ratio)

@@ -1,0 +1,98 @@
+"""Look closely at a request now and then: for what broke its prefix, and for wrong token ids."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic, thread_time
+from typing import Any
+
+from stoker.misses.breakers import FEWEST_NEW_TOKENS, Broken
+from stoker.misses.divergence import prompt_of
+from stoker.prompts.blocks import start_chain, unpack
+from stoker.prompts.keyer import partition_of
+from stoker.tasks import Tasks
+from stoker.wire.apis import Shape
+from stoker_router.attempt import Attempt
+from stoker_router.call import Call
+
+#: The search for breakers gets this share of one core.
+CPU_SHARE = 0.01
+CHECK_SECONDS = 60.0
+_LARGEST_BODY = 512 * 1024
+_RAW_FIELDS = {Shape.COMPLETION: "prompt", Shape.GENERATE: "text"}
+_TEMPLATE_FIELDS = (
+    "messages", "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort", "reasoning",
+    "continue_final_message",
+)  # fmt: skip
+
+
+class Sampler:
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._is_resting = False
+
+    def offer(self, attempt: Attempt) -> None:
+        call = attempt.call
+        if not call.key or not call.body or len(call.body.raw) > _LARGEST_BODY:
+            return
+        account, fields = call.pool.account, call.body.fields
+        if (new := call.key.tokens - call.recall.seen) >= FEWEST_NEW_TOKENS:
+            account.unsampled += new
+            if not self._is_resting:
+                self._is_resting = True
+                stands_for, account.unsampled = account.unsampled, 0
+                self._tasks.start(self._seek_breaker(call, fields, stands_for))
+        if call.arrived >= account.check_tokens_at and (question := _to_tokenize(call, fields)):
+            account.check_tokens_at = monotonic() + CHECK_SECONDS
+            self._tasks.start(self._check_tokens(attempt, fields, question))
+
+    async def _seek_breaker(self, call: Call, fields: dict[str, Any], stands_for: int) -> None:
+        try:
+            broken, seconds = await asyncio.to_thread(_look_at, call, fields)
+            if broken:
+                call.pool.account.count_broken(broken.divergence, broken.share * stands_for)
+            del fields
+            await asyncio.sleep(seconds / CPU_SHARE)
+        finally:
+            self._is_resting = False
+
+    async def _check_tokens(
+        self, attempt: Attempt, fields: dict[str, Any], question: dict[str, Any]
+    ) -> None:
+        call, worker = attempt.call, attempt.target.worker
+        keyer = call.pool.keyer
+
+        def own_ids() -> list[int]:
+            return unpack(keyer.tokens(keyer.prompts(call.api.shape, fields)[0]))
+
+        # A template that prints the time may tick between the two, so ours is made twice.
+        before = await asyncio.to_thread(own_ids)
+        if (theirs := await worker.tokenize(question)) is not None:
+            is_same = theirs == before or theirs == await asyncio.to_thread(own_ids)
+            call.pool.account.count_check(is_same)
+
+
+def _look_at(call: Call, fields: dict[str, Any]) -> tuple[Broken | None, float]:
+    began, pool, shape, broken = thread_time(), call.pool, call.api.shape, None
+    with suppress(Exception):  # the engine took what the router cannot read closely
+        partition, *_ = start_chain(pool.model, *partition_of(shape, fields, call.adapter))
+        prompt = prompt_of(pool.keyer, shape, fields)
+        broken = pool.account.detector.look_at(
+            prompt, partition, call.recall.seen, pool.keyer.encoder
+        )
+    return broken, thread_time() - began + 0.0002  # and the hand-over
+
+
+def _to_tokenize(call: Call, fields: dict[str, Any]) -> dict[str, Any] | None:
+    """What to ask the engine, for a request of plain text whose ids should be exact."""
+    shape = call.api.shape
+    if not call.pool.keyer.is_exact(shape) or fields.get("input_ids"):
+        return None
+    if shape in _RAW_FIELDS:
+        prompt = fields.get(_RAW_FIELDS[shape])
+        return {"model": call.pool.model, "prompt": prompt} if isinstance(prompt, str) else None
+    if shape is not Shape.CHAT:
+        return None
+    contents = (message.get("content") for message in fields["messages"])
+    if any(p["type"] != "text" for parts in contents if isinstance(parts, list) for p in parts):
+        return None
+    return {"model": call.pool.model} | {n: fields[n] for n in _TEMPLATE_FIELDS if n in fields}

@@ -1,0 +1,80 @@
+"""A real Prometheus that scrapes a release's pods, and the dashboards' queries on it."""
+
+import asyncio
+import json
+import os
+import shutil
+from contextlib import contextmanager
+
+from stoker_bench.processes import Process, free_ports
+from stoker_dashboards.build import dashboards
+from tests.conftest import unavailable
+
+
+def _job(name, namespace, ports, **more):
+    def copy(source, target):
+        return {"source_labels": [f"__meta_kubernetes_{source}"], "target_label": target}
+
+    pods = {
+        "role": "pod",
+        "kubeconfig_file": os.environ["KUBECONFIG"],
+        "namespaces": {"names": [namespace]},
+    }
+    names = ["__meta_kubernetes_pod_container_name", "__meta_kubernetes_pod_container_port_name"]
+    keep = {"action": "keep", "source_labels": names, "regex": ports}
+    relabel = [keep, copy("namespace", "namespace"), copy("pod_name", "pod")]
+    return {"job_name": name, "kubernetes_sd_configs": [pods], "relabel_configs": relabel} | more
+
+
+@contextmanager
+def prometheus(namespace, folder):
+    """Engines are scraped twice: as they are, and under another namespace without the colon."""
+    if not shutil.which("prometheus"):
+        unavailable("prometheus is not on PATH")
+    renamed = [
+        {
+            "source_labels": ["__name__"],
+            "regex": "sglang:(.*)",
+            "target_label": "__name__",
+            "replacement": "sglang_$1",
+        },
+        {"target_label": "namespace", "replacement": "renamed"},
+    ]
+    jobs = [
+        _job("all", namespace, "(router|operator);admin|engine;http"),
+        _job("renamed", namespace, "engine;http", metric_relabel_configs=renamed),
+    ]
+    config = folder / "prometheus.json"
+    config.write_text(json.dumps({"global": {"scrape_interval": "2s"}, "scrape_configs": jobs}))
+    (port,) = free_ports(1)
+    flags = f"""--config.file={config} --storage.tsdb.path={folder}/tsdb
+        --web.listen-address=127.0.0.1:{port}"""
+    with Process("Prometheus", ["prometheus", *flags.split()]) as process:
+        process.wait_for(f"http://127.0.0.1:{port}/-/ready")
+        yield f"http://127.0.0.1:{port}"
+
+
+async def query(server, expression, namespace=".*"):
+    given = {"$__rate_interval": "15m", "$__range": "1h", "$namespace": namespace, "$model": "smol"}
+    for name, value in given.items():
+        expression = expression.replace(name, value)
+    answer = (await server.get("/api/v1/query", params={"query": expression})).json
+    assert answer["status"] == "success", (expression, answer)
+    values = (each["value"][1] for each in answer["data"]["result"])
+    return [float(value) for value in values if value != "NaN"]
+
+
+async def next_scrapes(server):
+    """Until every target has been scraped again."""
+    (began,) = await query(server, "vector(time())")
+    while await query(server, f"timestamp(up) < {began}") or not await query(server, "up"):  # noqa: ASYNC110
+        await asyncio.sleep(0.5)
+
+
+def panel_queries():
+    return {
+        (name, panel["title"], target["legendFormat"]): target["expr"]
+        for name, dashboard in dashboards().items()
+        for panel in dashboard["panels"]
+        for target in panel["targets"]
+    }
