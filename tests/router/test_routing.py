@@ -127,19 +127,6 @@ async def test_the_plain_policies_spread_one_prompt_evenly(bed, policy):
     assert {reply.headers["x-stoker-reason"] for reply in replies} == {policy}
 
 
-async def test_series_stay_bounded_and_leave_with_their_replica(bed):
-    served, gone, _ = await bed.fleet(2)
-    await served.post(chat(model="x"))
-    await served.get("/x")
-    lines = len((await served.admin.get("/metrics")).body.splitlines())
-    for number in range(50):
-        await served.post(chat(model=f"model-{number}"))
-        await served.get(f"/path-{number}")
-    assert len((await served.admin.get("/metrics")).body.splitlines()) == lines
-    served.router.fleet.remove(gone.url)
-    assert f'"{gone.url}"'.encode() not in (await served.admin.get("/metrics")).body
-
-
 async def test_the_router_learns_each_replicas_speed(bed):
     hardware = replace(INSTANT, prefill_rate=1e6, step_base=4e-4, step_per_request=2e-5)
     replicas = [

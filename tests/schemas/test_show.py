@@ -138,7 +138,7 @@ def test_a_schema_that_cannot_work_is_refused_with_the_cause(schema, cause):
         ),
         ({"allOf": [INTEGER, INTEGER]}, "unenforced", "#/allOf"),
         ({"minimum": 3}, "unenforced", "#/minimum"),
-        ({"type": "string", "pattern": "^a{1,200}$"}, "slow-pattern", "#"),
+        ({"type": "string", "pattern": "^(a{1,20}b){1,20}$"}, "slow-pattern", "#"),
     ],
 )
 def test_each_finding_has_a_path_and_a_remedy(schema, rule, path):

@@ -104,7 +104,9 @@ def _about_values(node: Node, path: str) -> Iterator[Finding]:
         yield Finding("unbounded-array", "advice", path, message, "set maxItems")
     if repeats(node.get("pattern", "")) > _SLOW_REPEATS:
         message = "large repeat bounds make the grammar slow to compile"
-        yield Finding("slow-pattern", "advice", path, message, "use + or *, and add maxLength")
+        yield Finding(
+            "slow-pattern", "advice", path, message, "use + or *, or drop the pattern for maxLength"
+        )
 
 
 def _about_properties(root: Schema, node: Node, path: str) -> Iterator[Finding]:

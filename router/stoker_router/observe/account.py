@@ -40,7 +40,7 @@ class Account:
     def __init__(self, model: str, metrics: Metrics, max_blocks: int, now: float) -> None:
         self.history = History(max_blocks)
         self.detector = Detector()
-        #: New tokens since the detector last had a sample, which that sample will stand for.
+        #: Requests since the detector last had a sample. The next sample stands for them all.
         self.unsampled = 0
         self.check_tokens_at = 0.0
         #: How the last check of token ids went: same, different, or nothing yet.

@@ -36,10 +36,10 @@ class Sampler:
             return
         account, fields = call.pool.account, call.body.fields
         if (new := call.key.tokens - call.recall.seen) >= FEWEST_NEW_TOKENS:
-            account.unsampled += new
+            account.unsampled += 1
             if not self._is_resting:
                 self._is_resting = True
-                stands_for, account.unsampled = account.unsampled, 0
+                stands_for, account.unsampled = new * account.unsampled, 0
                 self._tasks.start(self._seek_breaker(call, fields, stands_for))
         if call.arrived >= account.check_tokens_at and (question := _to_tokenize(call, fields)):
             account.check_tokens_at = monotonic() + CHECK_SECONDS
