@@ -34,7 +34,7 @@ def _quantile(q: float, name: str, by: str = "", scope: str = _MODEL, over: str 
 def _of_prompt(name: str, where: str = "", by: str = "", over: str = _NOW) -> str:
     """A share of the prompt tokens. With none reported there is no value, rather than a zero."""
     whole = _rate("tokens_by_cause", over=over)
-    return f"{_rate(name, by, where, over=over)} / ignoring({by}) group_left ({whole} > 0)"
+    return f"{_rate(name, by, where, over=over)} / on () group_left () ({whole} > 0)"
 
 
 def _engine(name: str) -> str:

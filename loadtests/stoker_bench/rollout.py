@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from time import monotonic
 
 import uvloop
@@ -23,9 +25,11 @@ from stoker_bench.sim.server import ReplicaConfig, SimulatedReplica
 from stoker_bench.tables import Table
 
 #: Filling the caches, then steady state, and at the end a look at the new fleet.
-_FILL_SECONDS, _STEADY_SECONDS = 20, 10
+_FILL_SECONDS, _STEADY_SECONDS = 30, 15
 #: From one replica being taken out to the next, and how much of that it spends loading.
-_TURN_SECONDS, _LOAD_SECONDS = 12, 6
+_TURN_SECONDS, _LOAD_SECONDS = 20, 6
+_RETURN_SECONDS = 5
+_FIGURES = ("hit %", "p90 ms", "p99 ms", "failed")
 _WHOLE_ANSWER = 2**20
 
 
@@ -36,8 +40,8 @@ def seconds_for(replicas: int) -> int:
 @dataclass(frozen=True, slots=True)
 class _Run:
     outcomes: list[Outcome]
-    #: When each phase began, in seconds of the run.
-    phases: dict[str, float]
+    #: When each replica was taken out, and when it was back, in seconds of the run.
+    absences: list[tuple[float, float]]
 
 
 def measure_rollout(setup: Setup, rate: float, on_step: Callable[[], object]) -> Table:
@@ -45,21 +49,30 @@ def measure_rollout(setup: Setup, rate: float, on_step: Callable[[], object]) ->
     scenario = build(setup)
     runs = [_run(setup, scenario, rate, warms, on_step) for warms in (False, True)]
     arrivals = scenario.arrivals(rate)
-    rows = []
-    for phase in runs[0].phases:
-        row = [phase]
-        for run in runs:
-            start = run.phases[phase]
-            end = min((at for at in run.phases.values() if at > start), default=arrivals[-1] + 1)
-            numbers = [number for number, at in enumerate(arrivals) if start <= at < end]
-            row += _figures(scenario, run.outcomes, numbers)
-        rows.append(row)
+    rows: dict[str, list[str]] = {}
+    for run in runs:
+        for phase, spans in _phases(run.absences).items():
+            numbers = [n for n, at in enumerate(arrivals) if any(a <= at < b for a, b in spans)]
+            rows.setdefault(phase, [phase]).extend(_figures(scenario, run.outcomes, numbers))
     columns = [f"{kind} {figure}" for kind in ("cold", "warmed") for figure in _FIGURES]
     title = f"{scenario.workload.name} at {rate:.0f} requests/s, on simulated replicas"
-    return Table(title, ["phase", *columns], rows)
+    return Table(title, ["phase", *columns], list(rows.values()))
 
 
-_FIGURES = ("hit %", "p90 ms", "p99 ms", "failed")
+def _phases(absences: list[tuple[float, float]]) -> dict[str, list[tuple[float, float]]]:
+    starts = [out for out, _ in absences]
+    end = max(starts[-1] + _TURN_SECONDS, absences[-1][1])
+    turns = enumerate(pairwise([*starts, end]), 1)
+    return {
+        "before": [(_FILL_SECONDS, starts[0])],
+        **{f"replica {number}": [turn] for number, turn in turns},
+        "after": [(end, math.inf)],
+        "the whole rollout": [(starts[0], end)],
+        "while one is out": absences,
+        f"its first {_RETURN_SECONDS} s back": [
+            (back, back + _RETURN_SECONDS) for _, back in absences
+        ],
+    }
 
 
 def _figures(scenario: Scenario, outcomes: Sequence[Outcome], numbers: list[int]) -> list[str]:
@@ -111,12 +124,14 @@ def _run(
         return uvloop.run(run(processes))
 
 
-async def _roll(replicas: Sequence[SimulatedReplica], warmer: Process | None) -> dict[str, float]:
+async def _roll(
+    replicas: Sequence[SimulatedReplica], warmer: Process | None
+) -> list[tuple[float, float]]:
     began = monotonic()
-    phases = {"before": float(_FILL_SECONDS)}
+    absences = []
     await asyncio.sleep(_FILL_SECONDS + _STEADY_SECONDS)
-    for number, replica in enumerate(replicas, 1):
-        phases[f"replica {number}"] = (taken_out := monotonic()) - began
+    for replica in replicas:
+        taken_out = monotonic()
         replica.is_gated = True
         await asyncio.sleep(0.5)
         while replica.generations:  # noqa: ASYNC110
@@ -131,5 +146,6 @@ async def _roll(replicas: Sequence[SimulatedReplica], warmer: Process | None) ->
                 raise StokerError(f"warming did not end: {warmer.output()[-500:]}")
             await asyncio.sleep(0.05)
         replica.is_gated = False
+        absences.append((taken_out - began, monotonic() - began))
         await asyncio.sleep(taken_out + _TURN_SECONDS - monotonic())
-    return phases | {"after": monotonic() - began}
+    return absences

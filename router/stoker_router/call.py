@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
@@ -11,9 +11,19 @@ from stoker.misses.history import Recall
 from stoker.prompts.blocks import Key
 from stoker.wire.apis import Api, Shape
 from stoker.wire.body import Body
+from stoker.wire.constraints import Grammar
 from stoker_router.pool import Pool, Target
 
 _RESPONSE_ID = re.compile(r"resp_([0-9a-f]{12})[0-9a-f]{32}")
+
+
+class Constraint(NamedTuple):
+    #: Of the grammar as the engine gets it.
+    digest: str
+    #: What it is counted under.
+    name: str
+    #: The grammar, unless it is a registered one.
+    inline: Grammar | None = None
 
 
 @dataclass(slots=True)
@@ -30,10 +40,7 @@ class Call:
     adapter: str = ""
     #: The one replica that can answer.
     pinned: str | None = None
-    #: The digest of the grammar that constrains its output.
-    grammar: str | None = None
-    #: The registered name of that grammar, or `INLINE`.
-    schema: str = ""
+    constraint: Constraint | None = None
     has_tools: bool = False
     #: What was known of its prompt when it came.
     recall: Recall = Recall()  # noqa: RUF009
@@ -45,8 +52,12 @@ class Call:
     adds_usage: bool = False
 
     @property
+    def grammar(self) -> str | None:
+        return self.constraint.digest if self.constraint else None
+
+    @property
     def kind(self) -> str:
-        return "structured" if self.grammar else "tools" if self.has_tools else "plain"
+        return "structured" if self.constraint else "tools" if self.has_tools else "plain"
 
     def set_body(self, body: Body) -> None:
         self.body = body

@@ -6,7 +6,8 @@ from stoker.registry.service import Registry
 from stoker.schemas.text import digest_of
 from stoker.wire.apis import Shape
 from stoker.wire.body import Body
-from stoker.wire.constraints import filled_in, inline_grammars, named_schema
+from stoker.wire.constraints import Grammar, filled_in, inline_grammars, named_schema
+from stoker_router.call import Constraint
 from stoker_router.errors import RouterError
 from stoker_router.grammars import Grammars
 from stoker_router.metrics import INLINE
@@ -18,25 +19,24 @@ class Constraints:
         self._grammars = grammars
         self._registered_only = registered_only
 
-    async def apply(self, shape: Shape, body: Body) -> tuple[str | None, str]:
-        """The digest of the request's grammar, and the name to count it under."""
-        digests = [self.inline(grammar.text) for grammar in inline_grammars(shape, body.fields)]
-        if digests or (name := named_schema(shape, body.fields)) is None:
-            return (digests[0], INLINE) if digests else (None, "")
+    async def apply(self, shape: Shape, body: Body) -> Constraint | None:
+        inline = [self.inline(grammar) for grammar in inline_grammars(shape, body.fields)]
+        if inline or (name := named_schema(shape, body.fields)) is None:
+            return inline[0] if inline else None
         _, version = await self.resolve(name)
         grammar = version.grammar or version.text
         try:
             body.raw = body.edited(filled_in(shape, body.fields, version.kind, grammar))
         except StokerError as error:
             raise RouterError(400, "invalid_schema", str(error)) from None
-        return version.grammar_digest, name.partition("@")[0]
+        return Constraint(version.grammar_digest, name.partition("@")[0])
 
-    def inline(self, grammar: str) -> str:
-        digest = digest_of(grammar)
+    def inline(self, grammar: Grammar) -> Constraint:
+        digest = digest_of(grammar.text)
         if digest not in self._registry.copy.grammars:
             self.check_inline_allowed()
             self._grammars.count_inline(digest)
-        return digest
+        return Constraint(digest, INLINE, grammar)
 
     def check_inline_allowed(self) -> None:
         if self._registered_only:

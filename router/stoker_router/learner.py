@@ -18,7 +18,7 @@ from stoker.prompts.blocks import TOKEN_BYTES, tokens_in
 from stoker.prompts.keyer import Keyer, partition_of
 from stoker.registry.store import UnavailableError
 from stoker.wire.apis import Shape
-from stoker.wire.constraints import FIELDS, constraining_tools, inline_grammars
+from stoker.wire.constraints import constraining_tools
 from stoker_router.call import Call
 from stoker_router.settings import Settings
 
@@ -53,7 +53,7 @@ class Learner:
         fields, size = call.body.fields, len(call.body.raw)
         if (model := self._models.get(pool.hot_scope)) is None:
             model = self._models[pool.hot_scope] = _Model(pool.placer.shares)
-        constraints = _constraints(shape, fields)
+        constraints = _constraints(call, fields)
         model.tally.count(
             hash((path[-1], key.tokens, *constraints)),
             key.opening.digest if key.opening else None,
@@ -104,11 +104,11 @@ class Learner:
             model.stored = ((model.stored | used.keys()) & model.heats.keys()) - missing
 
 
-def _constraints(shape: Shape, fields: dict[str, Any]) -> dict[int, Item]:
+def _constraints(call: Call, fields: dict[str, Any]) -> dict[int, Item]:
     found: dict[int, Item] = {}
-    for grammar in () if FIELDS.isdisjoint(fields) else inline_grammars(shape, fields):
+    if call.constraint and (grammar := call.constraint.inline):
         found[_name_of(grammar.field + grammar.text)] = HotGrammar(*grammar)
-    if tools := constraining_tools(shape, fields):
+    if tools := constraining_tools(call.api.shape, fields):
         found[_name_of(tools)] = HotTools(tools)
     return found
 

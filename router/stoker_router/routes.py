@@ -94,11 +94,11 @@ class ClientRoutes:
 
     async def _infer(self, api: Api, request: Request) -> Response | None:
         body = await self._intake.parse(request)
-        grammar, schema = None, ""
+        constraint = None
         if api.computes and not CONSTRAINT_FIELDS.isdisjoint(body.fields):
-            grammar, schema = await self._constraints.apply(api.shape, body)
+            constraint = await self._constraints.apply(api.shape, body)
         call = await self._intake.call(api, request, body)
-        call.grammar, call.schema = grammar, schema
+        call.constraint = constraint
         del body
         return await self._relay(request, call)
 

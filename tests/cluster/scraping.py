@@ -2,32 +2,38 @@
 
 import asyncio
 import json
-import os
 import shutil
 from contextlib import contextmanager
 
 from stoker_bench.processes import Process, free_ports
 from stoker_dashboards.build import dashboards
+from tests.cluster.support import soon
 from tests.conftest import unavailable
 
+_PORTS = {"router": 29000, "operator": 29000, "engine": 30000}
 
-def _job(name, namespace, ports, **more):
-    def copy(source, target):
-        return {"source_labels": [f"__meta_kubernetes_{source}"], "target_label": target}
 
-    pods = {
-        "role": "pod",
-        "kubeconfig_file": os.environ["KUBECONFIG"],
-        "namespaces": {"names": [namespace]},
-    }
-    names = ["__meta_kubernetes_pod_container_name", "__meta_kubernetes_pod_container_port_name"]
-    keep = {"action": "keep", "source_labels": names, "regex": ports}
-    relabel = [keep, copy("namespace", "namespace"), copy("pod_name", "pod")]
-    return {"job_name": name, "kubernetes_sd_configs": [pods], "relabel_configs": relabel} | more
+async def point_at_pods(server, release):
+    """Debian's Prometheus has no Kubernetes discovery, so the targets come from a file."""
+    groups = [
+        {
+            "targets": [f"{pod['status']['podIP']}:{port}"],
+            "labels": {
+                "namespace": release.space.name,
+                "pod": pod["metadata"]["name"],
+                "component": component,
+            },
+        }
+        for component, port in _PORTS.items()
+        for pod in await release.pods(component)
+    ]
+    (server.folder / "targets.json").write_text(json.dumps(groups))
+    wanted = "|".join(group["targets"][0] for group in groups)
+    await soon(lambda: query(server, f'sum(up{{job="all",instance=~"{wanted}"}}) == {len(groups)}'))
 
 
 @contextmanager
-def prometheus(namespace, folder):
+def prometheus(folder):
     """Engines are scraped twice: as they are, and under another namespace without the colon."""
     if not shutil.which("prometheus"):
         unavailable("prometheus is not on PATH")
@@ -40,9 +46,16 @@ def prometheus(namespace, folder):
         },
         {"target_label": "namespace", "replacement": "renamed"},
     ]
+    found = {"file_sd_configs": [{"files": [f"{folder}/targets.json"], "refresh_interval": "1s"}]}
+    only_engines = [{"action": "keep", "source_labels": ["component"], "regex": "engine"}]
     jobs = [
-        _job("all", namespace, "(router|operator);admin|engine;http"),
-        _job("renamed", namespace, "engine;http", metric_relabel_configs=renamed),
+        found | {"job_name": "all"},
+        found
+        | {
+            "job_name": "renamed",
+            "relabel_configs": only_engines,
+            "metric_relabel_configs": renamed,
+        },
     ]
     config = folder / "prometheus.json"
     config.write_text(json.dumps({"global": {"scrape_interval": "2s"}, "scrape_configs": jobs}))

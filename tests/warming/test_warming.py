@@ -259,6 +259,20 @@ class TestLearning:
         assert not any(b"tenant" in r.body or b"why" in r.body for r in other_model.received)
         assert (await served.admin.get("/v1/export")).json["records"] == {}
 
+    async def test_the_typed_routes_inline_schemas_are_learned_and_registered_ones_are_not(
+        self, bed, redis
+    ):
+        (replica,) = await bed.replicas()
+        served = await bed.router([replica], redis_url=redis.url, learn=True)
+        await served.admin.post({"type": "integer"}, "/v1/schemas/count")
+        for asked in ({"schema": "count"}, {"response_schema": {"type": "number"}}):
+            for number in range(3):
+                replica.scripted.append("1")
+                reply = await served.post({"prompt": f"{number}{asked}"} | asked, "/v1/structured")
+                assert reply.status == 200
+        (item,) = await until(lambda: self.hot(redis, replica))
+        assert item.text == '{"type": "number"}'
+
     async def test_one_users_text_is_never_stored_and_nothing_is_without_the_switch(
         self, bed, redis
     ):

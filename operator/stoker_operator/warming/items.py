@@ -146,7 +146,8 @@ def choose_prefixes(
 
 
 def _compiling(name: str, grammar: Grammar) -> Request:
-    body = generate([1], **{grammar.field: grammar.text})
+    # With no new token, the engine feeds the grammar a dummy one and logs the schema as an error.
+    body = generate([1], max_new_tokens=1, **{grammar.field: grammar.text})
     return Request(name, digest_of(grammar.text), GENERATE, body)
 
 

@@ -38,13 +38,16 @@ class Observer:
     def answered(self, attempt: Attempt) -> None:
         """At the first output, while the body is still at hand."""
         call, target = attempt.call, attempt.target
-        if call.grammar:
-            self._metrics.count_schema(call.pool.model, call.schema)
-            if not target.note_compiled(call.grammar):
+        if call.constraint:
+            self._metrics.count_schema(call.pool.model, call.constraint.name)
+            if not target.note_compiled(call.constraint.digest):
                 target.metrics.cold_grammars.inc()
-        if self._learner:
-            self._learner.served(call, attempt.placement)
-        self._sampler.offer(attempt)
+        try:
+            if self._learner:
+                self._learner.served(call, attempt.placement)
+            self._sampler.offer(attempt)
+        except Exception:  # these read the client's fields, and must not cost it its answer
+            log.exception("a request could not be examined")
 
     def closed(self, attempt: Attempt, outcome: int, usage: Usage | None, retried: bool) -> None:
         call, target, now = attempt.call, attempt.target, monotonic()

@@ -17,7 +17,9 @@ from stoker.schemas.modes import Kind
 from stoker.schemas.text import SchemaError, digest_of, spell
 from stoker.wire.apis import CHAT, Shape
 from stoker.wire.body import Body
+from stoker.wire.constraints import Grammar
 from stoker_router.attempt import Attempt
+from stoker_router.call import Constraint
 from stoker_router.constrain import Constraints
 from stoker_router.deliver import stream_through
 from stoker_router.dispatch import Dispatcher
@@ -40,6 +42,13 @@ class Contract(NamedTuple):
     grammar: str
     #: What the answer is checked against: the original schema, or each tool's.
     original: str | dict[str, Any]
+    #: None for an inline schema.
+    name: str | None = None
+
+    @property
+    def constraint(self) -> Constraint:
+        inline = None if self.name else Grammar.of(self.kind, self.grammar)
+        return Constraint(digest_of(self.grammar), self.name or INLINE, inline)
 
 
 class Structured:
@@ -67,8 +76,7 @@ class Structured:
         call = await self._intake.call(
             CHAT, request, Body(msgspec.json.encode(chat), chat, len(chat["messages"]))
         )
-        call.grammar = digest_of(contract.grammar)
-        call.schema = contract.reference.partition("@")[0] if typed.reference else INLINE
+        call.constraint = constraint = contract.constraint
         attempt = None
         try:
             try:
@@ -83,7 +91,7 @@ class Structured:
             data = await self._checked(contract, output)
         except RouterError as error:
             if error.code.startswith("output_"):
-                self._metrics.count_output_failure(call.pool.model, call.schema, error.code)
+                self._metrics.count_output_failure(call.pool.model, constraint.name, error.code)
             if attempt and not error.headers:
                 error.headers = attempt.routing_headers
             if not request.client.is_streaming:
@@ -100,19 +108,23 @@ class Structured:
     async def _contract(self, typed: StructuredRequest) -> Contract:
         if typed.reference is not None:
             reference, version = await self._constraints.resolve(typed.reference)
-            return Contract(reference, version.kind, version.grammar or version.text, version.text)
+            grammar, name = version.grammar or version.text, reference.partition("@")[0]
+            return Contract(reference, version.kind, grammar, version.text, name)
         screener = self._registry.screener
         if typed.tools:
             self._constraints.check_inline_allowed()
             tools = {t.function.name: t.function.parameters or _NO_ARGUMENTS for t in typed.tools}
             grammar = await self._once(spell(["tools", tools]), partial(screener.union, tools))
-            return Contract(self._constraints.inline(grammar), Kind.JSON, grammar, tools)
+            return Contract(self._count_inline(grammar), Kind.JSON, grammar, tools)
 
         async def prepare() -> str:
             return (await screener.prepare(Kind.JSON, text)).grammar
 
-        digest = self._constraints.inline(text := spell(typed.response_schema))
+        digest = self._count_inline(text := spell(typed.response_schema))
         return Contract(digest, Kind.JSON, await self._once(text, prepare), text)
+
+    def _count_inline(self, schema: str) -> str:
+        return self._constraints.inline(Grammar.of(Kind.JSON, schema)).digest
 
     async def _once(self, text: str, prepare: Callable[[], Awaitable[str]]) -> str:
         if (grammar := self._prepared.get(digest := digest_of(text))) is not None:
