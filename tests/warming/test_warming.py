@@ -15,6 +15,8 @@ from stoker.wire.apis import Shape
 from stoker.wire.reports import ServerInfo
 from stoker_operator.settings import WarmSettings
 from stoker_operator.standalone import warm
+from stoker_operator.warming.canary import Canary
+from stoker_operator.warming.engine import Engine, open_session
 from stoker_operator.warming.items import Budget, declared_in
 from stoker_operator.warming.surroundings import Listener
 from stoker_operator.warming.warmer import Warmer
@@ -107,6 +109,18 @@ async def test_a_flush_or_a_restart_is_warmed_again_and_nothing_else_is(bed, sho
     await replica.stop()
     await replica.start()
     await until(lambda: len(grammars(replica)) == 3)
+
+
+async def test_a_replica_whose_traffic_evicts_everything_is_not_warmed_again(bed):
+    (replica,) = await bed.replicas(hardware=replace(INSTANT, cache_tokens=1000))
+    async with open_session(None) as session:
+        canary = Canary(engine := Engine(session, replica.url), await engine.info())
+        await canary.is_there()
+        for number in range(4):
+            await bed.direct(replica).post(chat(text(number, 400)))
+        assert not await canary.was_flushed()
+        replica.ranks[0].flush()
+        assert await canary.was_flushed()
 
 
 async def test_prefixes_keep_to_their_share_of_the_cache_most_valuable_first(bed, shop):

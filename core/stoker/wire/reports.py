@@ -42,6 +42,7 @@ class RankLoad(msgspec.Struct, frozen=True):
     num_running_reqs: int = 0
     num_waiting_reqs: int = 0
     num_waiting_uncached_tokens: int = 0
+    num_used_tokens: int = 0
     max_total_num_tokens: int = 0
     total_prefill_uncached_tokens: int = 0
     total_prefill_busy_us: float = 0

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
 import msgspec
 
 from stoker.prompts.blocks import pack
-from stoker.wire.reports import ServerInfo
-from stoker_operator.warming.items import GENERATE, generate
+from stoker.wire.reports import Loads, RankLoad, ServerInfo
 
 USER_AGENT = "stoker-warm"
 
@@ -73,10 +73,11 @@ class Engine:
             raise _fault(503, "")
         return int(meta.get("cached_tokens") or 0)
 
-    async def holds_canary(self, info: ServerInfo) -> bool:
-        """One page of cache that only warming uses. Asking for it puts it back."""
-        body = generate([1] * ((info.page_size or 1) + 1)) | {"cache_salt": "stoker-canary"}
-        return await self.send(GENERATE, body, 0 if info.dp_size > 1 else None) > 0
+    async def load(self) -> RankLoad:
+        """Of the first rank. Empty where the engine does not say."""
+        with suppress(RefusedError, msgspec.ValidationError, IndexError):
+            return msgspec.convert(await self._call("GET", "/v1/loads"), Loads).loads[0]
+        return RankLoad()
 
     async def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
         data = body and json.dumps(body)

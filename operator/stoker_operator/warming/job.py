@@ -10,6 +10,7 @@ from stoker.hot.items import Heat, Item
 from stoker.prompts.blocks import Partition
 from stoker.tasks import together, wait_for
 from stoker.wire.reports import ServerInfo
+from stoker_operator.warming.canary import Canary
 from stoker_operator.warming.engine import Engine, GoneError, RefusedError, UnfitError
 from stoker_operator.warming.items import Declared, Prefix, choose_prefixes, key_of, learned_in
 from stoker_operator.warming.progress import Progress
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 CANARY_SECONDS = 5.0
 _POLL_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 600
+_LONGEST_PAUSE_SECONDS = 120
 # Shares of the time budget. Grammars that miss theirs are compiled after the gate has opened.
 _GRAMMARS_UNTIL, _PREFIXES_UNTIL = 0.5, 0.95
 
@@ -65,20 +66,22 @@ class Job:
             self.progress = Progress(time(), is_settled=True, is_idle=True, summary="no cache")
             self._around.listener.settled(self.name, self.progress, 0)
             await asyncio.Future()
-        is_cold = not await self._engine.holds_canary(info) or self.is_gated
-        has_cache = await self._engine.holds_canary(info)
-        pause = CANARY_SECONDS
+        canary = Canary(self._engine, info)
+        is_cold = not await canary.is_there() or self.is_gated
+        has_cache = await canary.is_there()
+        pause = 0.0
         while True:
             began = monotonic()
-            await self._keep_until_flushed(info, is_cold, has_cache, pause)
+            await self._keep_until_flushed(info, canary if has_cache else None, is_cold)
             log.info("%s has lost its cache", self.name)
-            # Heavy traffic can evict the canary too, and warming must not keep adding to it.
-            is_again = monotonic() - began < 2 * pause
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if is_again else CANARY_SECONDS
+            # Whatever keeps emptying it, warming must not keep the engine busy.
+            is_again = monotonic() - began < self.declared.budget.seconds
+            await asyncio.sleep(pause if is_again else 0)
+            pause = min(2 * pause + CANARY_SECONDS, _LONGEST_PAUSE_SECONDS) if is_again else 0
             is_cold = True
 
     async def _keep_until_flushed(
-        self, info: ServerInfo, is_cold: bool, has_cache: bool, pause: float
+        self, info: ServerInfo, canary: Canary | None, is_cold: bool
     ) -> None:
         ranks = [
             Rank(name, number, self._engine, info, self, self._around)
@@ -87,16 +90,16 @@ class Job:
         hot = await self._around.learned(info) if is_cold else ()
         await self._warm(info, ranks, warmed_for := self.declared, hot, is_first=True)
         del hot
-        rewarm_after, look_at = monotonic() + pause, monotonic() + CANARY_SECONDS
-        is_lost = False
-        while not is_lost or monotonic() < rewarm_after:
+        look_at = 0.0  # at once, since warming has made the canary the oldest entry
+        while True:
             if self.declared is not warmed_for:
                 await self._warm(info, ranks, warmed_for := self.declared, (), is_first=False)
             await wait_for(self._changed, look_at - monotonic())
             if monotonic() >= look_at:
                 look_at = monotonic() + CANARY_SECONDS
                 with suppress(UnfitError):
-                    is_lost |= not await self._engine.holds_canary(info) and has_cache
+                    if canary and await canary.was_flushed():
+                        return
 
     async def _warm(
         self,
