@@ -16,6 +16,7 @@ from stoker_operator.registry_plan import Claim, version_name
 from stoker_operator.resource import Entry, SchemaRegistry
 
 _CONFIG_MAP_SECONDS = 10
+_NOT_A_PREFIX = "not JSON or YAML of a prefix; `stoker schema push --prefix` names the fault"
 
 
 def entries_of(resource: SchemaRegistry) -> Iterator[tuple[str, Kind, Entry]]:
@@ -96,11 +97,13 @@ class Claims:
             self._registry.check_size(len(text))
             if kind in (Kind.JSON, Kind.PREFIX):
                 text = await self._registry.screener.as_json(text)
+                self._registry.check_size(len(text))  # YAML's aliases multiply
             return await self._registry.screened(kind, text)
-        except (SchemaError, RegistryError) as error:
-            # A parser's message can quote its input, and this one goes to Events and the log.
-            is_quoted = kind is Kind.PREFIX and "not valid YAML" in str(error)
-            return "not valid YAML" if is_quoted else str(error)
+        except RegistryError as error:
+            return str(error)
+        except SchemaError as error:
+            # The message can quote its input, and it goes to Events and the log.
+            return _NOT_A_PREFIX if kind is Kind.PREFIX else str(error)
 
 
 def _text_of(entry: Entry, config_maps: Mapping[str, Mapping[str, str] | str]) -> str:

@@ -61,8 +61,11 @@ class Controller:
         await self._reconciler.step([r for r in self._resources.items.values() if r])
 
     async def _assign_jobs(self) -> None:
+        with suppress(TimeoutError):  # without the CRD, gates still open at the default deadline
+            await asyncio.wait_for(self._resources.listed.wait(), 10)
         outcome, warmer = self._reconciler.outcome, self._warmer
-        self._assigned = assign(self._pods.items.values(), outcome.resources if outcome else ())
+        listed = list(filter(None, self._resources.items.values()))
+        self._assigned = assign(self._pods.items.values(), outcome.resources if outcome else listed)
         if outcome is None:
             return  # an empty warm set would open every gate; their deadlines still run
         for name, life in list(self._lives.items()):
@@ -109,6 +112,10 @@ class Controller:
             restarts, progress = found.pod.restarts(found.port), self._progress_of(name, found)
             if gate := gates.next_gate(found.pod, restarts, progress, seconds, time()):
                 due.append((found.pod, gate))
+        for pod in (pod for pod in self._pods.items.values() if pod.is_follower):
+            idle = Progress(is_settled=True, summary="only the leader takes requests")
+            if gate := gates.next_gate(pod, 0, idle, 0, time()):
+                due.append((pod, gate))
         remaining = iter(due)
 
         async def write() -> None:

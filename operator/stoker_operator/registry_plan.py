@@ -60,7 +60,9 @@ def plan_registry(
     for key, record in records.items():
         owner = record.owner or ""
         if owner.startswith(f"{namespace}/") and (key, owner) not in claimed:
-            plan.records[key] = replace(record, owner=None)
+            # Left active, it would count as registered through the API, and go to every pod.
+            versions = tuple(_deprecated(v) if v.state == "active" else v for v in record.versions)
+            plan.records[key] = replace(record, owner=None, versions=versions)
     for claim in claims:
         record = plan.records.get(claim.key) or records.get(claim.key, EMPTY)
         if rival := _rival(claim, record):

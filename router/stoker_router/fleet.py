@@ -18,6 +18,8 @@ from stoker_router.worker import Identity, Worker
 
 # A replica is worth more with its tokenizer, but not worth waiting for a slow download.
 _TOKENIZER_WAIT_SECONDS = 10
+#: A model with no worker is an outage until then, and afterwards one that was removed.
+FORGET_SECONDS = 1800
 
 
 class Fleet:
@@ -149,5 +151,8 @@ class Fleet:
             await asyncio.sleep(seconds := self._settings.health_check_interval_secs)
             for monitor in (*self.monitors.values(), *self._retiring):
                 monitor.enforce_time_limits()
-            for pool in self.pools.values():
+            for pool in list(self.pools.values()):
                 pool.tend(seconds)
+                # A worker that has not answered yet may be loading this model.
+                if pool.empty_for > FORGET_SECONDS and all(m.pool for m in self.monitors.values()):
+                    await self.pools.pop(pool.model).close()

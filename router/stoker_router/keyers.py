@@ -18,16 +18,17 @@ class Keyers:
         self._tokenizers = by_model(settings.tokenizer_path)
         self._templates = by_model(settings.chat_template)
         self._loaded = {path: load_model_files(path) for path in self._tokenizers.values()}
+        self._reported: dict[tuple[str, str | None], ModelFiles] = {}
         for template in self._templates.values():
             ModelFiles().keyer(Path(template))
 
     def for_engine(self, info: ServerInfo) -> Keyer:
         model = info.served_model_name
         path = self._tokenizers.get(model) or self._tokenizers.get(None)
-        path = path or info.tokenizer_path or info.model_path
-        if path not in self._loaded:
-            self._loaded[path] = load_model_files(path, info.revision)
-        files = self._loaded[path]
+        reported = info.tokenizer_path or info.model_path, info.revision
+        if not path and reported not in self._reported:
+            self._reported[reported] = load_model_files(*reported)
+        files = self._loaded[path] if path else self._reported[reported]
         template = self._templates.get(model) or self._templates.get(None) or info.chat_template
         if template and not Path(template).is_file():
             log.warning(

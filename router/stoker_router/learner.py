@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import msgspec
 from xxhash import xxh3_64_intdigest
 
 from stoker.hot.items import Heat, HotGrammar, HotPrefix, HotTools, Item
@@ -98,10 +99,19 @@ class Learner:
         for heat in model.heats.values():
             heat.uses *= _FADING
         if used:
-            items = await asyncio.to_thread(lambda: {name: make() for name, make in makers.items()})
+            items = await asyncio.to_thread(_made, makers)
             limits = self._settings.learn_expiry_secs, self._settings.learn_max_bytes
             missing = await self._store.save(scope, used, items, *limits)
             model.stored = ((model.stored | used.keys()) & model.heats.keys()) - missing
+
+
+def _made(makers: dict[int, Callable[[], Item]]) -> dict[int, Item]:
+    items = {}
+    for name, make in makers.items():
+        with suppress(Exception):  # such as half a surrogate pair, which cannot be stored
+            msgspec.msgpack.encode(item := make())
+            items[name] = item
+    return items
 
 
 def _constraints(call: Call, fields: dict[str, Any]) -> dict[int, Item]:

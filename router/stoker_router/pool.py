@@ -75,6 +75,8 @@ class Pool:
         self.keyer_settled = asyncio.Event()
         #: Where what is learned with this tokenizer is kept; empty while there is none.
         self.hot_scope = ""
+        #: Seconds without any replica.
+        self.empty_for = 0.0
         self._demand: dict[str, float] = {}
         self.targets: dict[str, Target] = {}
         self.keys_counted = children(metrics.keys, [self.model])
@@ -91,6 +93,7 @@ class Pool:
         """Call every `seconds`."""
         self.placer.learn()
         self.account.turn(monotonic())
+        self.empty_for = 0 if self.targets else self.empty_for + seconds
         in_flight = dict.fromkeys(self._demand, 0)
         for target in self.targets.values():
             group = target.worker.group

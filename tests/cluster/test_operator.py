@@ -199,7 +199,10 @@ async def test_a_gate_opens_at_the_deadline_and_a_failing_schema_is_named(
     await space.apply(schema_registry("team", port=port, schemas=[entry()], warming={"seconds": 3}))
     await space.add_pod("locked", "127.0.0.2", ready=False, gated=True)
     await space.add_pod("picky", "127.0.0.3", ready=False, gated=True)
+    follower = LABELS | {"leaderworkerset.sigs.k8s.io/worker-index": "1"}
+    await space.apply(pod_object("follower", follower, gated=True))
     operator()
+    await space.gate_is("follower", "True", reason="Warm")
     gate = await space.gate_is("locked", "True", reason="DeadlineExceeded")
     assert gate["message"].endswith("serving cold: the engine refuses the key")
     await space.gate_is("picky", "True")

@@ -79,6 +79,15 @@ async def test_clients_cannot_mint_series_and_dead_replicas_lose_theirs(bed):
     assert len(served.samples("schema_requests_total")) <= 202
 
 
+async def test_a_model_whose_workers_are_gone_for_good_loses_its_series(bed, monkeypatch):
+    monkeypatch.setattr("stoker_router.fleet.FORGET_SECONDS", 0.1)
+    (gone,) = await bed.replicas(model="gone")
+    served = await bed.router([gone, *await bed.replicas()])
+    served.router.fleet.remove(gone.url)
+    await until(lambda: served.samples("replicas_serving") == [1])
+    assert (await served.post(chat(model="gone"))).status == 404
+
+
 @pytest.fixture
 async def receiver(bed):
     got = []

@@ -10,12 +10,14 @@ from stoker.kube.pods import GATE, admitted, read_pod
 from stoker.placement.placer import Placer
 from stoker.prompts.blocks import Partition, pack
 from stoker.registry.records import FORMAT, Record, Version, merged
+from stoker.registry.service import Registry
 from stoker.schemas.modes import Kind, Mode
 from stoker.schemas.text import digest_of
+from stoker_operator.claims import Claims
 from stoker_operator.gates import next_gate
 from stoker_operator.registry_plan import Claim, plan_registry
 from stoker_operator.resource import Selector
-from stoker_operator.warming.items import Prefix, choose_prefixes, key_of
+from stoker_operator.warming.items import Budget, Prefix, choose_prefixes, declared_in, key_of
 from stoker_operator.warming.progress import Progress
 
 KEY, OURS = "schemas/invoice", "team/billing"
@@ -104,7 +106,7 @@ def test_a_name_clash_is_reported_and_never_overwrites():
 
 def test_a_name_is_taken_over_when_it_is_declared_as_it_is_and_freed_when_it_is_not_declared():
     assert planned([claim(A, B)], record(A, owner=None))[1:] == (OURS, [])
-    assert planned([], record(A)) == ([(1, "a", "active")], None, [])
+    assert planned([], record(A)) == ([(1, "a", "deprecated")], None, [])
     assert planned([], record(A, owner="elsewhere/billing"))[1] == "elsewhere/billing"
 
 
@@ -139,6 +141,31 @@ def pod(name="a", ready=False, up_for=1, gate=None, gates=(GATE,), restarts=(0, 
 )
 def test_a_gated_pod_is_admitted_only_when_overdue_or_alone(other, model, expected):
     assert admitted([pod(ready=True), other], {"a": "m", "b": model}, NOW, 60) == set(expected)
+
+
+def test_a_gated_pod_whose_model_is_not_known_yet_waits_while_others_serve():
+    assert admitted([pod(ready=True), pod("b")], {"a": "m"}, NOW, 60) == {"a"}
+
+
+def test_a_prefix_is_another_item_under_another_salt():
+    tokens = pack([1] * 100)
+    prefixes = (Prefix("", tokens, None, Partition(salt=salt)) for salt in "ab")
+    assert len({prefix.by_ids().digest for prefix in prefixes}) == 2
+
+
+def test_a_stored_prefix_that_cannot_be_read_is_left_out():
+    broken = record(Version(1, Kind.PREFIX, "", "not JSON"))
+    assert declared_in([("prefixes/a", broken)], Budget(1, 1)).prefixes == []
+
+
+async def test_a_refused_prefix_is_not_quoted_and_aliases_count_towards_its_size(tmp_path):
+    registry = Registry.open(None, str(tmp_path), max_bytes=1000)
+    screen = Claims(registry)._screen
+    assert "secret" not in await screen(Kind.PREFIX, "{messages: [{role: user}], secret: 1}")
+    assert "secret" not in await screen(Kind.PREFIX, "messages: [{role: user}]\nsecret: 1")
+    multiplied = f"messages: [&a {{role: user, content: {'x' * 200}}}{', *a' * 9}]"
+    assert await screen(Kind.PREFIX, multiplied) == "the limit is 1000 bytes"
+    await registry.close()
 
 
 def test_a_ready_pod_that_does_not_answer_holds_no_gated_one_back():

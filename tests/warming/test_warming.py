@@ -208,6 +208,23 @@ async def test_a_schema_that_kills_engines_takes_one_serving_and_one_gated_pod_a
     assert sum(len(grammars(replica)) for replica in replicas) == 2
 
 
+async def test_a_trial_on_a_pod_that_has_vanished_holds_no_other_up(bed, shop):
+    vanished, staying = await bed.replicas(2)
+    vanished.faults.hang, vanished.faults.only_on = True, b"why"
+    await shop.declare("answer", json.dumps(WHY_FIRST))
+    job = shop.add(vanished)
+    await until(lambda: grammars(vanished))
+    job.is_leaving = True
+    shop.warmer.remove(vanished.url)
+    assert (await shop.warmed(staying)).summary == "grammars: 1, prefixes: 0"
+
+
+async def test_a_crash_of_long_ago_withholds_nothing(bed, shop):
+    await shop.declare("answer", json.dumps(WHY_FIRST))
+    await shop.registry.note_crashes(digest_of(json.dumps(WHY_FIRST)), [("old", 0)])
+    assert (await shop.warmed(*await bed.replicas())).problems == []
+
+
 async def test_a_deletion_is_not_blamed_on_the_schema_in_flight(bed, shop):
     leaving, staying = await bed.replicas(2)
     leaving.faults.die_on = b"why"
@@ -305,6 +322,7 @@ class TestLearning:
             await served.post(
                 body | {"messages": [*body["messages"][:-1], *chat("?" + " no" * edit)["messages"]]}
             )
+        await self.converse(served, 3, text("unstorable", 300), cache_salt="\ud800")
         await self.converse(served, 3)
         (item,) = await until(lambda: self.hot(redis, replica))
         assert item.tokens == served_tokens(bed, SYSTEM)[: len(item.tokens)]

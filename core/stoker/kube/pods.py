@@ -126,11 +126,14 @@ def admitted(
     staying = [pod for pod in pods if not pod.is_leaving]
     ready = {pod.name for pod in staying if pod.holds("Ready")}
     served = {models[name] for name in ready if name in models}
+
+    def is_alone(pod: Pod) -> bool:
+        return models[pod.name] not in served if pod.name in models else not served
+
     return ready | {
         pod.name
         for pod in staying
-        if _waits_only_for_gate(pod)
-        and (models.get(pod.name) not in served or pod.containers_ready_for(now) > deadline)
+        if _waits_only_for_gate(pod) and (is_alone(pod) or pod.containers_ready_for(now) > deadline)
     }
 
 

@@ -55,6 +55,9 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     def live(self) -> list[Version]:
         return [version for version in self.versions if version.state != "deleted"]
 
+    def has_crashed_lately(self, now: float) -> bool:
+        return any(now - at < _CRASHES_KEPT_SECONDS for _, at in self.crashes)
+
     @property
     def is_quarantined(self) -> bool:
         return len(self.crashes) >= 2

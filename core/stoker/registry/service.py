@@ -229,8 +229,10 @@ def _exported(text: str) -> dict[str, Record]:
             try:
                 if version.kind is Kind.JSON and version.grammar:
                     json.loads(version.grammar)
+                if version.kind is Kind.PREFIX:
+                    _prefix(version.text)
                 is_whole = digest_of(version.text) == version.digest
-            except (ValueError, RecursionError):
+            except (ValueError, RecursionError, SchemaError):
                 is_whole = False
             if not is_whole:
                 raise RegistryError(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ class Prefix:
         adapter, salt, extra_key = self.partition
         named = {"lora_path": adapter, "cache_salt": salt, "extra_key": extra_key}
         body = generate(unpack(self.tokens)) | {name: v for name, v in named.items() if v}
-        return Request(self.name, digest_of(self.tokens.hex()), GENERATE, body)
+        return Request(self.name, digest_of(f"{self.partition}{self.tokens.hex()}"), GENERATE, body)
 
 
 def generate(ids: list[int], **sampling: Any) -> dict[str, Any]:
@@ -87,7 +88,9 @@ def declared_in(records: Iterable[tuple[str, Record]], budget: Budget) -> Declar
         for version in active:
             name = f"{key}@{version.version}"
             if version.kind is Kind.PREFIX:
-                prefixes.append(_declared_prefix(name, version))
+                # Only a record that was written past the registry's checks can fail here.
+                with suppress(ValueError, TypeError, AttributeError, LookupError, RecursionError):
+                    prefixes.append(_declared_prefix(name, version))
                 break
             grammar = Grammar.of(version.kind, version.grammar or version.text)
             grammars.setdefault(version.grammar_digest, _compiling(name, grammar))

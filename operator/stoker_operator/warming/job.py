@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 CANARY_SECONDS = 5.0
 _POLL_SECONDS = 0.25
+_RETRY_SECONDS = 60
 _LONGEST_PAUSE_SECONDS = 120
 # Shares of the time budget. Grammars that miss theirs are compiled after the gate has opened.
 _GRAMMARS_UNTIL, _PREFIXES_UNTIL = 0.5, 0.95
@@ -39,6 +40,7 @@ class Job:
         self._engine = engine
         self._around = around
         self._changed = asyncio.Event()
+        self._is_cold = False
 
     def want(self, declared: Declared) -> None:
         if declared is not self.declared:
@@ -67,32 +69,34 @@ class Job:
             self._around.listener.settled(self.name, self.progress, 0)
             await asyncio.Future()
         canary = Canary(self._engine, info)
-        is_cold = not await canary.is_there() or self.is_gated
+        self._is_cold |= not await canary.is_there() or self.is_gated
         has_cache = await canary.is_there()
         pause = 0.0
         while True:
             began = monotonic()
-            await self._keep_until_flushed(info, canary if has_cache else None, is_cold)
+            await self._keep_until_flushed(info, canary if has_cache else None)
             log.info("%s has lost its cache", self.name)
+            self._is_cold = True
             # Whatever keeps emptying it, warming must not keep the engine busy.
             is_again = monotonic() - began < self.declared.budget.seconds
             await asyncio.sleep(pause if is_again else 0)
             pause = min(2 * pause + CANARY_SECONDS, _LONGEST_PAUSE_SECONDS) if is_again else 0
-            is_cold = True
 
-    async def _keep_until_flushed(
-        self, info: ServerInfo, canary: Canary | None, is_cold: bool
-    ) -> None:
+    async def _keep_until_flushed(self, info: ServerInfo, canary: Canary | None) -> None:
         ranks = [
             Rank(name, number, self._engine, info, self, self._around)
             for name, number in info.replicas(self.name).items()
         ]
-        hot = await self._around.learned(info) if is_cold else ()
+        hot = await self._around.learned(info) if self._is_cold else ()
         await self._warm(info, ranks, warmed_for := self.declared, hot, is_first=True)
-        del hot
+        self._is_cold, hot = False, ()
+        retry_at = monotonic() + _RETRY_SECONDS
         look_at = 0.0  # at once, since warming has made the canary the oldest entry
         while True:
-            if self.declared is not warmed_for:
+            # Another pod may since have shown that what was withheld is harmless.
+            is_due = monotonic() > retry_at and any(r.withholds for r in ranks)
+            if self.declared is not warmed_for or is_due:
+                retry_at = monotonic() + _RETRY_SECONDS
                 await self._warm(info, ranks, warmed_for := self.declared, (), is_first=False)
             await wait_for(self._changed, look_at - monotonic())
             if monotonic() >= look_at:

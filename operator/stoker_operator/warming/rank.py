@@ -40,6 +40,10 @@ class Rank:
         #: What is warm, and what the engine has refused and would refuse again.
         self._done: set[str] = set()
 
+    @property
+    def withholds(self) -> bool:
+        return not self._done.issuperset(self.failures)
+
     async def exercise(self) -> None:
         """The first decode, and the first constrained one, each load code."""
         for fields in ({}, {"response_format": {"type": "json_object"}}):

@@ -4,15 +4,18 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from time import time
 from typing import Protocol
 
 from stoker.registry.quarantine import Quarantine
 from stoker.tasks import Tasks
 from stoker.wire.reports import ServerInfo
-from stoker_operator.warming.engine import GoneError
+from stoker_operator.warming.engine import GoneError, UnfitError
 
 #: A deletion or an eviction shows in the pod by then.
 BLAME_SECONDS = 2.0
+# The engine gives up on a grammar after 50 s.
+_TRIAL_SECONDS = 90
 _MOST_PROVEN = 200_000
 
 
@@ -34,7 +37,7 @@ class Trials:
         self._quarantine = quarantine
         self._tasks = tasks
         self._proven: set[tuple[str, str, str]] = set()
-        self._under_way: dict[str, asyncio.Task[None]] = {}
+        self._under_way: dict[tuple[str, str, str], asyncio.Task[None]] = {}
         self._gated_at_work: Counter[str] = Counter()
 
     def is_proven(self, info: ServerInfo, digest: str) -> bool:
@@ -54,7 +57,7 @@ class Trials:
     ) -> None:
         proof = _proof(info, digest)
         while proof not in self._proven:
-            if trial := self._under_way.get(digest):
+            if trial := self._under_way.get(proof):
                 await asyncio.wait([trial])
             elif not subject.is_gated and self._gated_at_work[info.served_model_name]:
                 await asyncio.sleep(0.1)
@@ -70,14 +73,19 @@ class Trials:
                 if error.in_flight:
                     self._proven.discard(proof)  # next time it goes alone, and can be blamed
                 raise
-        elif record.crashes and not subject.is_gated:
+        elif record.has_crashed_lately(time()) and not subject.is_gated:
             raise WithheldError("an engine died with it, so only a gated pod may try it")
         else:
             errors: list[Exception] = []
             # The crash that ends this caller must not end the verdict.
             trial = self._tasks.start(self._try(subject, proof, call, errors))
-            self._under_way[digest] = trial
-            await asyncio.wait([trial])
+            self._under_way[proof] = trial
+            trial.add_done_callback(lambda _: self._under_way.pop(proof))
+            try:
+                await asyncio.wait([trial])
+            finally:
+                if subject.is_leaving:
+                    trial.cancel()  # its node may be gone, and never answer
             for failure in errors:
                 raise failure
 
@@ -90,18 +98,19 @@ class Trials:
     ) -> None:
         identity, digest = subject.identity, proof[-1]
         try:
-            await call()
+            async with asyncio.timeout(_TRIAL_SECONDS):
+                await call()
             if len(self._proven) >= _MOST_PROVEN:
                 self._proven.clear()
             self._proven.add(proof)
+        except TimeoutError:
+            errors.append(UnfitError("the engine does not answer"))
         except Exception as error:
             errors.append(error)
             if isinstance(error, GoneError) and error.in_flight:
                 await asyncio.sleep(BLAME_SECONDS)
                 if not subject.is_leaving:
                     self._quarantine.crashed(digest, identity)
-        finally:
-            del self._under_way[digest]
 
 
 def _proof(info: ServerInfo, digest: str) -> tuple[str, str, str]:

@@ -26,6 +26,8 @@ from stoker_operator.warming.trials import Trials
 
 log = logging.getLogger(__name__)
 
+_HOT_SECONDS = 5
+
 
 class Warmer(AsyncExitStack):
     def __init__(
@@ -44,6 +46,8 @@ class Warmer(AsyncExitStack):
         self.listener = listener
         self._running: dict[str, asyncio.Task[None]] = {}
         self._quiet_until = 0.0
+        self._reading = asyncio.Lock()
+        self._hot: dict[str, tuple[float, Sequence[tuple[Item, Heat]]]] = {}
 
     async def __aenter__(self) -> Self:
         self._session = await self.enter_async_context(open_session(self._api_key))
@@ -70,9 +74,16 @@ class Warmer(AsyncExitStack):
         ]
 
     async def learned(self, info: ServerInfo) -> Sequence[tuple[Item, Heat]]:
-        with suppress(UnavailableError):
-            return await HotStore(self._redis).load(scope_of(info)) if self._redis else ()
-        return ()
+        """Pods that start together share one reading."""
+        async with self._reading:
+            scope, now = scope_of(info), monotonic()
+            self._hot = {s: read for s, read in self._hot.items() if now < read[0] + _HOT_SECONDS}
+            if self._redis and scope not in self._hot:
+                found: Sequence[tuple[Item, Heat]] = ()
+                with suppress(UnavailableError):
+                    found = await HotStore(self._redis).load(scope)
+                self._hot[scope] = monotonic(), found
+            return self._hot[scope][1] if self._redis else ()
 
     async def announce(self, warmed: gossip.Warmed) -> None:
         if not self._redis or monotonic() < self._quiet_until:
