@@ -14,6 +14,8 @@ GREEDY = {"temperature": 0, "max_tokens": 200}
 ORDER = "Acme ordered 3 pens, paid in EUR. Write the invoice as JSON."
 
 
+# SGLang's `metadata` is not the map of strings that the SDK declares.
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 async def test_a_nested_model_is_valid_by_the_typed_route_by_name_and_inline(bed, engines):
     served = await bed.router(engines)
     await served.admin.post(Invoice.model_json_schema(), "/v1/schemas/invoice")
@@ -53,13 +55,8 @@ async def test_a_recursive_tool_a_regex_and_a_grammar_give_valid_output(bed, eng
 
 async def test_a_keyword_that_the_engine_refuses_works_once_relaxed(bed, engines):
     served = await bed.router(engines[:1])
-    schema = {
-        "type": "array",
-        "items": {"const": 2},
-        "minItems": 2,
-        "maxItems": 2,
-        "uniqueItems": True,
-    }
+    # One value, and no place for white space, which this small model would write for ever.
+    schema = {"type": "integer", "const": 3, "multipleOf": 2}
     inline = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
     assert (await served.post(chat(response_format=inline))).status == 400
     assert served.metric("grammar_failures_total") == 1

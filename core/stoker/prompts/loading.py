@@ -1,5 +1,6 @@
 """Read a model's tokenizer and chat template from a folder or from the Hugging Face Hub."""
 
+import ctypes
 import json
 import re
 from collections.abc import Mapping
@@ -54,6 +55,9 @@ def load_model_files(name: str, revision: str | None = None) -> ModelFiles:
     """This blocks, and may download."""
     folder = find_tokenizer(name, revision)
     encoder = Encoder(read_tokenizer(folder))
+    # Parsing a tokenizer frees more memory than it keeps, and glibc would hold on to it.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
     config = _object(folder / "special_tokens_map.json") | _object(folder / "tokenizer_config.json")
     special_tokens = {
         role: token["content"] if isinstance(token, dict) else token

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from stoker.errors import StokerError
 from stoker.schemas.modes import Kind, Mode
-from stoker.schemas.text import SchemaError
+from stoker.schemas.text import SchemaError, parse
 from stoker.screening import trial
 
 _CHILDREN = 2
@@ -36,14 +36,13 @@ class Screener:
         self._turns = asyncio.Semaphore(_CHILDREN)
         self._one_trial = asyncio.Lock()
 
-    async def warm_up(self) -> None:
-        await self.prepare(Kind.JSON, "{}")
-
     async def close(self) -> None:
         while self._idle:
             await _stop(self._idle.pop())
 
     async def prepare(self, kind: Kind, text: str) -> Prepared:
+        if kind is Kind.JSON and not self._idle:
+            await asyncio.to_thread(parse, text)  # what is too deep need not wait for a child
         return Prepared(**await self._run(_PREPARE_SECONDS, "prepare", kind, text))
 
     async def as_json(self, json_or_yaml: str) -> str:
