@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import json
 import os
 import sys
@@ -39,6 +40,8 @@ def run(words: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     try:
         sys.exit(run(sys.argv[1:]))
     except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 import uuid
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from stoker.misses.history import History
 from stoker.placement.choice import Policy
 from stoker.wire.apis import Shape
 from stoker_bench.model import MODEL as BENCH_MODEL
+from stoker_bench.processes import STOKER
 from stoker_bench.scenario import Setup, build
 from stoker_bench.workloads.base import Size
 from stoker_cli.main import run
@@ -281,6 +283,13 @@ class TestExplain:
         assert "Nothing is lost" in explain(clean(1), clean(1))[1]
         assert "differ in salt" in explain(clean(1), clean(1) | {"cache_salt": "x"})[1]
         assert "\x1b" not in explain(headed("\x1b[2J a"), headed("\x1b[2J b"))[1]
+
+    @pytest.mark.process
+    def test_a_terminal_that_is_not_utf_8(self, tmp_path):
+        for name in "ab":
+            (tmp_path / name).write_text(json.dumps(headed(f"é {name}")))
+        command = [*STOKER, "explain", tmp_path / "a", tmp_path / "b"]
+        assert rb"\xe9 a" in subprocess.check_output(command, env={"PYTHONIOENCODING": "ascii"})
 
     def test_a_log_is_ranked(self, explain):
         bodies = [*map(stamped, range(5)), *map(clean, range(20)), *map(shuffled, range(20))]
