@@ -34,6 +34,8 @@ def no_blocking_calls_on_the_loop():
             call.can_block_in("redis/asyncio/connection.py", "get")
             # The Kubernetes client reads its token again once a minute.
             call.can_block_in("incluster_config.py", "_read_token_file")
+            # The first client to be made reads the library's version.
+            call.can_block_in("stoker/redis.py", "connect")
             # This one's loop is its own, in a thread.
             call.can_block_in("kube/api.py", "_log_in")
         yield

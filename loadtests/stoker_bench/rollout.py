@@ -147,5 +147,5 @@ async def _roll(
             await asyncio.sleep(0.05)
         replica.is_gated = False
         absences.append((taken_out - began, monotonic() - began))
-        await asyncio.sleep(taken_out + _TURN_SECONDS - monotonic())
+        await asyncio.sleep(max(taken_out + _TURN_SECONDS - monotonic(), 0.5))
     return absences

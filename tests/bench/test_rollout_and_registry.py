@@ -17,7 +17,7 @@ def row(output, name):
 def test_a_short_rollout_loses_no_request_cold_or_warmed(monkeypatch, capsys):
     for name, seconds in {"FILL": 2, "STEADY": 1, "TURN": 3, "LOAD": 0}.items():
         monkeypatch.setattr(f"stoker_bench.rollout._{name}_SECONDS", seconds)
-    assert run(["bench", "rollout", "--replicas=2", "--workloads=chats", "--load=0.3"]) == 0
+    assert run(["bench", "rollout", "--replicas=3", "--workloads=chats", "--load=0.3"]) == 0
     figures = row(capsys.readouterr().out, "the whole rollout")
     assert [(float(hits) > 50, failed) for hits, _, _, failed in (figures[:4], figures[4:])] == [
         (True, "0")
