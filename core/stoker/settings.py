@@ -1,5 +1,6 @@
 """What the commands' settings share. Flags, variables and the reference are made from fields."""
 
+from collections.abc import Iterable
 from dataclasses import field
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,6 +24,11 @@ def check_keys(*keys: str | None) -> None:
     for key in filter(None, keys):
         if not (key.isascii() and key.isprintable()) or key != key.strip():
             raise StokerError("a key must be printable ASCII, with no space at either end")
+
+
+def worker_names(urls: Iterable[str]) -> list[str]:
+    """Homes are hashed from these, so routers and warming must spell them alike."""
+    return list(dict.fromkeys(url.rstrip("/") for url in urls))
 
 
 def check_worker_url(url: str) -> None:

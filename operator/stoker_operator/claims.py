@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stoker.kube.api import Kube, KubeError
 from stoker.registry.records import RegistryError, Version, key_of
-from stoker.registry.service import Registry
+from stoker.registry.service import Registry, trimmed
 from stoker.schemas.modes import Kind
 from stoker.schemas.text import SchemaError
 from stoker_operator.registry_plan import Claim, version_name
@@ -91,8 +91,7 @@ class Claims:
         return claims
 
     async def _screen(self, kind: Kind, text: str) -> Version | str:
-        text = text.lstrip("\ufeff").replace("\r\n", "\n")
-        text = text.strip("\n") if kind is Kind.REGEX else text.strip()
+        text = trimmed(kind, text.lstrip("\ufeff"))
         try:
             self._registry.check_size(len(text))
             if kind in (Kind.JSON, Kind.PREFIX):

@@ -38,7 +38,7 @@ class Controller:
         self._resources = Watched(kube, kube.path(API_VERSION, PLURAL), "", _read_resource)
         self._reconciler = Reconciler(kube, registry)
         self._assigned: dict[str, Assignment] = {}
-        self._lives: dict[str, object] = {}
+        self._lives: dict[str, tuple[str, str, int]] = {}
         self._declared: dict[tuple[str, ...], Declared] = {}
         self._declared_from = Outcome()
         self._written: dict[str, Status] = {}
@@ -71,8 +71,8 @@ class Controller:
         for name, life in list(self._lives.items()):
             found = self._assigned.get(name)
             if not found or found.pod.life(found.port) != life:
-                is_same_pod = found and found.pod.metadata.uid in warmer.jobs[name].identity
-                warmer.jobs[name].is_leaving = not is_same_pod
+                uid, _, _ = life
+                warmer.jobs[name].is_leaving = not found or found.pod.metadata.uid != uid
                 warmer.remove(name)
                 del self._lives[name]
         for name, found in self._assigned.items():

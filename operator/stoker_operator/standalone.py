@@ -5,6 +5,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from stoker.registry.service import Registry
+from stoker.settings import worker_names
 from stoker.tasks import Tasks
 from stoker_operator.settings import WarmSettings
 from stoker_operator.warming.items import Budget, Declared, declared_in
@@ -30,7 +31,7 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
         tasks.start(registry.copy.follow())
         async with Warmer(registry, settings.redis_url, settings.api_key, Printer()) as warmer:
             wanted, changes = declared(), registry.copy.changes
-            urls = dict.fromkeys(url.rstrip("/") for url in settings.worker_urls)
+            urls = worker_names(settings.worker_urls)
             jobs = [warmer.add(url, url, url, wanted) for url in urls]
             give_up_at = monotonic() + settings.seconds
             said: set[str] = set()

@@ -24,9 +24,8 @@ class Constraints:
         if inline or (name := named_schema(shape, body.fields)) is None:
             return inline[0] if inline else None
         _, version = await self.resolve(name)
-        grammar = version.grammar or version.text
         try:
-            body.raw = body.edited(filled_in(shape, body.fields, version.kind, grammar))
+            body.raw = body.edited(filled_in(shape, body.fields, version.kind, version.engine_text))
         except StokerError as error:
             raise RouterError(400, "invalid_schema", str(error)) from None
         return Constraint(version.grammar_digest, name.partition("@")[0])

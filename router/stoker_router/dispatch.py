@@ -82,7 +82,7 @@ class Dispatcher:
             if call.grammar:
                 is_retryable = self._judge_grammar(call.grammar, attempt, is_retryable)
             if call.pinned or not is_retryable:
-                if exchange.has_output or exchange.outcome == 200:
+                if exchange.is_answered:
                     self._observer.answered(attempt)
                 return attempt
             if isinstance(exchange.error, UnreachableError):
@@ -121,7 +121,7 @@ class Dispatcher:
     def _judge_grammar(self, digest: str, attempt: Attempt, is_retryable: bool) -> bool:
         """Note what this try says of its grammar, and return whether to try another replica."""
         exchange, target = attempt.exchange, attempt.target
-        if exchange.has_output or exchange.outcome == 200:
+        if exchange.is_answered:
             self._grammars.served(digest)
             target.failed_grammars.pop(digest, None)
         elif type(exchange.error) is UpstreamError:

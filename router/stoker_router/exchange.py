@@ -52,6 +52,10 @@ class Exchange:
         return self.status if self.ended else 499
 
     @property
+    def is_answered(self) -> bool:
+        return self.has_output or self.outcome == 200
+
+    @property
     def failed_before_output(self) -> bool:
         if self.scanner and self.scanner.error:
             return self.scanner.error_came_first

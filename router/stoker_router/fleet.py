@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any
 
 from stoker.gossip import Warmed
+from stoker.settings import worker_names
 from stoker.tasks import Tasks
 from stoker_router.errors import RouterError
 from stoker_router.keyers import Keyers
@@ -39,7 +40,7 @@ class Fleet:
         self._warmed = RecentlyWarmed()
 
     def start(self) -> None:
-        for url in dict.fromkeys(url.rstrip("/") for url in self._settings.worker_urls):
+        for url in worker_names(self._settings.worker_urls):
             self.add(url, url)
             self.listed.set()
         self._tasks.start(self._tend())

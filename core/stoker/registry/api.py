@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import orjson
 
 from stoker.registry.records import Record, RegistryError, Version, key_of
-from stoker.registry.service import Registry
+from stoker.registry.service import Registry, trimmed
 from stoker.schemas.modes import Kind, Mode
 from stoker.schemas.text import SchemaError
 
@@ -43,7 +43,7 @@ async def _route(
             kind = _choice(query, "kind", [Kind.JSON, Kind.REGEX, Kind.EBNF]) or Kind.JSON
             kind = Kind.PREFIX if collection == "prefixes" else kind
             mode = _choice(query, "compatibility", list(Mode))
-            text = _text(body).strip("\n") if kind is Kind.REGEX else _text(body).strip()
+            text = trimmed(kind, _text(body))
             version, is_new = await registry.register(collection, name, kind, text, mode)
             return 201 if is_new else 200, _head(name, version)
         case "POST", [("schemas" | "prefixes") as collection, name, wanted, "deprecate"]:
@@ -66,7 +66,7 @@ async def _route(
 
 def _text(body: bytes) -> str:
     try:
-        return body.decode(json.detect_encoding(body)).replace("\r\n", "\n")
+        return body.decode(json.detect_encoding(body))
     except UnicodeError:
         raise SchemaError("the body is not UTF-8 text") from None
 
@@ -91,7 +91,7 @@ def _head(name: str, version: Version) -> dict[str, Any]:
 
 def _whole(name: str, version: Version) -> dict[str, Any]:
     form = str if version.kind in (Kind.REGEX, Kind.EBNF) else orjson.Fragment
-    content = {"schema": form(version.grammar or version.text), "original": form(version.text)}
+    content = {"schema": form(version.engine_text), "original": form(version.text)}
     if version.kind is Kind.PREFIX:
         content = {"prefix": content["original"]}
     return _head(name, version) | {"kind": version.kind, "state": version.state} | content

@@ -36,6 +36,10 @@ class Version(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     state: Literal["active", "deprecated", "deleted"] = "active"
 
     @property
+    def engine_text(self) -> str:
+        return self.grammar or self.text
+
+    @property
     def grammar_digest(self) -> str:
         return digest_of(self.grammar) if self.grammar else self.digest
 

@@ -96,7 +96,7 @@ class Registry:
                     await self.check_follows(name, record.live[-1], new, record.compatibility)
                     passed.add(pair)
                 if None not in passed:
-                    await self.screener.try_compiling(kind, new.grammar or new.text)
+                    await self.screener.try_compiling(kind, new.engine_text)
                     passed.add(None)
                 record = records.with_version(record, new)
             return {key: record}
@@ -189,6 +189,12 @@ class Registry:
             path, reason = found
             problem = f"not {mode} compatible with {name}@{old.version} at {path}: {reason}"
             raise RegistryError(409, "incompatible", f"{problem}; the mode none allows it", path)
+
+
+def trimmed(kind: Kind, text: str) -> str:
+    """Without what an editor adds. Spaces at the ends of a regex are part of it."""
+    text = text.replace("\r\n", "\n")
+    return text.strip("\n") if kind is Kind.REGEX else text.strip()
 
 
 def _quarantine_key(digest: str) -> str:

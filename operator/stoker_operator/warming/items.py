@@ -92,7 +92,7 @@ def declared_in(records: Iterable[tuple[str, Record]], budget: Budget) -> Declar
                 with suppress(ValueError, TypeError, AttributeError, LookupError, RecursionError):
                     prefixes.append(_declared_prefix(name, version))
                 break
-            grammar = Grammar.of(version.kind, version.grammar or version.text)
+            grammar = Grammar.of(version.kind, version.engine_text)
             grammars.setdefault(version.grammar_digest, _compiling(name, grammar))
     return Declared(budget, list(grammars.values()), prefixes)
 

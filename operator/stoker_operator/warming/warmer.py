@@ -1,7 +1,6 @@
 """The jobs, and what they share."""
 
 import asyncio
-import logging
 from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack, suppress
 from time import monotonic
@@ -23,8 +22,6 @@ from stoker_operator.warming.items import Declared
 from stoker_operator.warming.job import Job
 from stoker_operator.warming.surroundings import Listener
 from stoker_operator.warming.trials import Trials
-
-log = logging.getLogger(__name__)
 
 _HOT_SECONDS = 5
 
@@ -75,15 +72,17 @@ class Warmer(AsyncExitStack):
 
     async def learned(self, info: ServerInfo) -> Sequence[tuple[Item, Heat]]:
         """Pods that start together share one reading."""
+        if not self._redis:
+            return ()
         async with self._reading:
             scope, now = scope_of(info), monotonic()
             self._hot = {s: read for s, read in self._hot.items() if now < read[0] + _HOT_SECONDS}
-            if self._redis and scope not in self._hot:
+            if scope not in self._hot:
                 found: Sequence[tuple[Item, Heat]] = ()
                 with suppress(UnavailableError):
                     found = await HotStore(self._redis).load(scope)
                 self._hot[scope] = monotonic(), found
-            return self._hot[scope][1] if self._redis else ()
+            return self._hot[scope][1]
 
     async def announce(self, warmed: gossip.Warmed) -> None:
         if not self._redis or monotonic() < self._quiet_until:

@@ -108,8 +108,8 @@ class Structured:
     async def _contract(self, typed: StructuredRequest) -> Contract:
         if typed.reference is not None:
             reference, version = await self._constraints.resolve(typed.reference)
-            grammar, name = version.grammar or version.text, reference.partition("@")[0]
-            return Contract(reference, version.kind, grammar, version.text, name)
+            name = reference.partition("@")[0]
+            return Contract(reference, version.kind, version.engine_text, version.text, name)
         screener = self._registry.screener
         if typed.tools:
             self._constraints.check_inline_allowed()
