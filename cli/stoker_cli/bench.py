@@ -58,8 +58,34 @@ def register(add: Callable[..., Parser]) -> None:
         metavar="N",
         help="counts to try; 0, 1000 and 10000 if not given",
     )
+    _robustness_flags(benchmark)
     _workload_flags(
         benchmark("decision", "time and memory of placement in a large fleet"), replicas=512
+    )
+
+
+def _robustness_flags(benchmark: Callable[[str, str], Parser]) -> None:
+    add = benchmark("fairness", "effect of a flood on a quiet client").add_argument
+    for name, choices in (
+        ("--cases", "of prefill, memory and slots: what runs out first; all if not given"),
+        ("--contenders", "of stoker, no-queue, smg and sglang-router; stoker if not given"),
+    ):
+        add(name, nargs="+", action="extend", metavar="NAME", help=choices)
+    add("--seconds", type=number(float, 5), default=45.0, metavar="N", help="of each run")
+
+    add = benchmark("chaos", "fate of each request while parts fail").add_argument
+    add("--faults", type=_COUNT, default=56, metavar="N", help="14 has each once")
+    add("--seed", type=number(int), default=0, metavar="N", help="of their order")
+
+    add = benchmark("soak", "memory and time of a router under heavy and long use").add_argument
+    add("--streams", type=_COUNT, default=5000, metavar="N", help="open at once")
+    add("--requests", type=number(int, 10), default=1_000_000, metavar="N", help="in a row")
+    add(
+        "--prompt-tokens",
+        type=number(int, 1000, 1_900_000),
+        default=1_000_000,
+        metavar="N",
+        help="of the longest prompt",
     )
 
 

@@ -10,14 +10,17 @@ from pathlib import Path
 
 from stoker.errors import StokerError
 from stoker_bench import compare as comparison
+from stoker_bench import fairness as flood
 from stoker_bench import report
+from stoker_bench.chaos.run import run_chaos
 from stoker_bench.decision import measure_decisions
 from stoker_bench.overhead import CASES, measure
 from stoker_bench.registry import measure_registry
 from stoker_bench.rollout import measure_rollout, seconds_for
 from stoker_bench.routers import FAMILIES, PEERS
 from stoker_bench.scenario import WARM_UP, Setup, build
-from stoker_bench.tables import comparison_tables, overhead_table, print_tables
+from stoker_bench.soak import STEPS, measure_soak
+from stoker_bench.tables import Table, comparison_tables, overhead_table, print_tables
 from stoker_bench.trial import run_against
 from stoker_bench.workloads.base import Size
 from stoker_bench.workloads.catalog import available, default_requests
@@ -54,6 +57,36 @@ def rollout(arguments: Namespace) -> None:
             sized = replace(setup, size=replace(setup.size, requests=requests))
             table = measure_rollout(sized, rate, step)
         print_tables([table])
+
+
+def fairness(arguments: Namespace) -> None:
+    _clean_up_on_sigterm()
+    cases = _chosen(arguments.cases or list(flood.CASES), list(flood.CASES), "cases")
+    contenders = _chosen(arguments.contenders or ["stoker"], list(flood.CONTENDERS))
+    with progress(flood.steps_in(cases, contenders)) as step:
+        where = arguments.tokenizer_path
+        table = flood.measure_fairness(cases, contenders, where, arguments.seconds, step)
+    print_tables([table])
+
+
+def chaos(arguments: Namespace) -> int:
+    _clean_up_on_sigterm()
+    with progress(arguments.faults) as step:
+        verdict = run_chaos(arguments.tokenizer_path, arguments.faults, arguments.seed, step)
+    print_tables([
+        Table(title, ["", "count"], [[name, f"{n}"] for name, n in sorted(counts.items())])
+        for title, counts in (("Faults", verdict.faults), ("How requests ended", verdict.endings))
+    ])  # fmt: skip
+    print("\n".join(f"Wrong: {each}" for each in verdict.violations) or "Nothing went wrong.")
+    return 1 if verdict.violations else 0
+
+
+def soak(arguments: Namespace) -> None:
+    _clean_up_on_sigterm()
+    sizes = arguments.streams, arguments.requests, arguments.prompt_tokens
+    with progress(STEPS) as step:
+        tables = measure_soak(arguments.tokenizer_path, *sizes, step)
+    print_tables(tables)
 
 
 def compare(arguments: Namespace) -> None:
@@ -122,10 +155,10 @@ def _setups(arguments: Namespace) -> list[Setup]:
     ]
 
 
-def _chosen(names: Sequence[str], known: Sequence[str]) -> list[str]:
+def _chosen(names: Sequence[str], known: Sequence[str], what: str = "contenders") -> list[str]:
     for name in names:
         if name not in known:
-            raise StokerError(f"{name!r} is not one of the contenders here: {', '.join(known)}")
+            raise StokerError(f"{name!r} is not one of the {what} here: {', '.join(known)}")
     return list(dict.fromkeys(names))
 
 

@@ -8,6 +8,10 @@ from stoker.errors import StokerError
 from stoker_cli.admin_port import call_admin
 from stoker_cli.terminal import Terminal
 
+_TENANT_FIELDS = (
+    "name", "waiting", "requests", "shed", "limited", "uncached_tokens", "answer_tokens"
+)  # fmt: skip
+
 
 def run(arguments: Namespace) -> None:
     url = arguments.url.rstrip("/")
@@ -27,6 +31,12 @@ def run(arguments: Namespace) -> None:
         _show_model(terminal, model)
     for worker in status["starting"]:
         terminal.say(f"{worker['name']} {worker['state']}.", "yellow")
+    if not status.get("keys_file_ok", True):
+        terminal.say("! The keys file cannot be used; the router's log says why.", "yellow")
+    terminal.table(
+        ["tenant", "#waiting", "#requests", "#shed", "#limited", "#uncached", "#answer tokens"],
+        ([tenant[field] for field in _TENANT_FIELDS] for tenant in status.get("tenants", ())),
+    )
     terminal.say(f"Schemas: {registry['count']:,} registered", "bold")
     if registry["problem"]:
         terminal.say(f"! {registry['problem']}", "yellow")

@@ -14,6 +14,8 @@ class News(msgspec.Struct, tag=True):
     #: Requests in flight and tokens queued: what has changed, or in a heartbeat, everything.
     loads: dict[ReplicaId, tuple[int, int]]
     is_heartbeat: bool
+    #: Requests and tokens since the last news, for each tenant that has a limit.
+    spent: dict[str, tuple[int, int]] = {}
 
 
 class CatchUp(msgspec.Struct, tag=True):

@@ -8,6 +8,7 @@ from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.driver_info import DriverInfo
+from redis.exceptions import ReadOnlyError
 
 from stoker.errors import StokerError
 
@@ -33,6 +34,15 @@ def connect(url: str) -> Redis:
     except ValueError:
         # The library's message may quote the URL, password included.
         raise StokerError(f"a Redis URL has the form {_FORMS}") from None
+
+
+async def execute(redis: Redis, *command: object) -> Any:
+    try:
+        return await redis.execute_command(*command)  # type: ignore[no-untyped-call]
+    except ReadOnlyError:
+        # After a failover by DNS or a Service, open connections still lead to the old primary.
+        await redis.connection_pool.disconnect(inuse_connections=False)
+        raise
 
 
 async def disconnect(redis: Redis) -> None:

@@ -49,7 +49,7 @@ def _place_all(keys: list[bytes], replicas: int, cache_tokens: int) -> tuple[Pla
         assert placement
         in_flight.append(placement)
         if len(in_flight) > replicas:
-            placer.first_token(in_flight[-replicas])
+            placer.first_token(in_flight[-replicas], now=0)
         if len(in_flight) > 8 * replicas:
             placer.finish(in_flight.popleft())
     return placer, times[len(times) // 3 :]

@@ -8,6 +8,12 @@ from stoker.errors import StokerError
 from stoker_bench.processes import Process, free_ports
 
 
+def redis_command(port: int) -> list[object]:
+    if not (program := shutil.which("redis-server")):
+        raise StokerError("this needs redis-server on PATH")
+    return [program, "--bind", "127.0.0.1", "--port", port, "--save", ""]
+
+
 class RedisServer(ExitStack):
     def __init__(self, *flags: object) -> None:
         super().__init__()
@@ -21,8 +27,6 @@ class RedisServer(ExitStack):
 
     def start(self) -> None:
         """Also starts it again, on the same port, after `process.kill()`."""
-        if not (program := shutil.which("redis-server")):
-            raise StokerError("this needs redis-server on PATH")
-        command = [program, "--bind", "127.0.0.1", "--port", self.port, "--save", "", *self._flags]
+        command = [*redis_command(self.port), *self._flags]
         self.process = self.enter_context(Process("Redis", command))
         self.process.wait_until(lambda: "Ready to accept connections" in self.process.output())

@@ -39,12 +39,12 @@ async def replay(
             url = urls[number % len(urls)]
             # Timers may fire up to a millisecond early.
             left_at = min(began + due, monotonic())
-            sending.append(group.create_task(_send(session, url, request, body, left_at, patience)))
+            sending.append(group.create_task(send(session, url, request, body, left_at, patience)))
             on_sent()
     return [task.result() for task in sending]
 
 
-async def _send(
+async def send(
     session: aiohttp.ClientSession,
     url: str,
     request: Request,
@@ -54,10 +54,11 @@ async def _send(
 ) -> Outcome:
     outcome = Outcome()
     scanner = StreamScanner(request.api.shape)
+    key = {"authorization": f"Bearer {request.tenant}"} if request.tenant else None
     try:
         async with (
             asyncio.timeout(patience) as limit,
-            session.post(url + request.api.path, data=body) as response,
+            session.post(url + request.api.path, data=body, headers=key) as response,
         ):
             outcome.replica = response.headers.get("x-stoker-replica")
             async for data in response.content.iter_any():

@@ -111,7 +111,9 @@ def start_routers(
 
 def _command(contender: Contender) -> list[str]:
     if not contender.is_peer:
-        return [*STOKER, "router", "--policy", contender.policy, *contender.flags.split()]
+        # The other policies stand for an ordinary load balancer, which has no queue.
+        plain = [] if contender.policy is Policy.PREFIX else ["--disable-queue"]
+        return [*STOKER, "router", "--policy", contender.policy, *plain, *contender.flags.split()]
     _, module = PEERS[contender.family]
     common = "--log-level warn --prometheus-host 127.0.0.1 --worker-startup-check-interval 1"
     if contender.family == "smg":

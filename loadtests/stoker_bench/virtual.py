@@ -7,10 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 
+from stoker.admission.gate import Gate
+from stoker.admission.queue import Party, Waiter
 from stoker.placement.choice import Policy
 from stoker.placement.index import DEFAULT_MAX_BLOCKS
 from stoker.placement.mirror import CacheMirror
-from stoker.placement.placer import Placement, Placer
+from stoker.placement.placer import EVERY_REPLICA, Placement, Placer
+from stoker.prompts.blocks import Key
 from stoker.prompts.keyer import Keyer
 from stoker.wire.usage import Usage
 from stoker_bench.model import MODEL
@@ -20,6 +23,7 @@ from stoker_bench.sim.scheduler import Job, Scheduler
 
 _REPORT_SECONDS = 1.0
 _NEWS_SECONDS = 0.003
+_QUEUE_TICK_SECONDS = 0.01
 
 
 class VirtualRun:
@@ -37,6 +41,12 @@ class VirtualRun:
         self.outcomes = [Outcome() for _ in scenario.workload.requests]
         self.placers = [Placer(policy, max_blocks) for _ in range(routers)]
         self.shares_news = shares_news
+        self._gates: list[Gate[int]] = [Gate(placer) for placer in self.placers]
+        for gate in self._gates:
+            gate.routers = routers if shares_news else 1
+        # The other policies stand for an ordinary load balancer, which has no queue.
+        self._queues = policy is Policy.PREFIX
+        self._is_ticking = False
         self._scenario = scenario
         self._keyer = keyer
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
@@ -63,6 +73,7 @@ class VirtualRun:
         while self._open:
             self.now, _, happen = heapq.heappop(self._agenda)
             happen()
+            self._release()
         work = [scheduler.load().total_prefill_busy_us for scheduler in self._schedulers.values()]
         return summarize(self._scenario, self.outcomes, work)
 
@@ -71,11 +82,36 @@ class VirtualRun:
 
     def _arrive(self, number: int) -> None:
         request = self._scenario.workload.requests[number]
+        key = self._keyer.key(request.api.shape, request.prompt(), MODEL)
+        gate, party = self._gates[number % len(self._gates)], Party(request.tenant)
+        if gate.lets_through(party, self.now) or not self._queues:
+            self._place(number, key, self.now, EVERY_REPLICA)
+        else:
+            gate.queue.add(Waiter(party, key, 0, self.now, number))
+
+    def _release(self) -> None:
+        for gate in self._gates:
+            while released := gate.release(self.now):
+                waiter, among = released
+                assert waiter.key
+                self._place(waiter.item, waiter.key, waiter.since, among)
+            if gate.queue and not self._is_ticking:
+                self._is_ticking = True
+                self._at(self.now + _QUEUE_TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._is_ticking = False
+
+    def _place(self, number: int, key: Key, arrived: float, among: int) -> None:
+        request, router = self._scenario.workload.requests[number], number % len(self.placers)
         shape, body, keyer = request.api.shape, request.prompt(), self._keyer
-        key = keyer.key(shape, body, MODEL)
-        placer = self.placers[number % len(self.placers)]
-        placement = placer.place(key, self.now, answer_limit=request.answer)
+        placer, gate, party = self.placers[router], self._gates[router], Party(request.tenant)
+        keeps_spare = gate.keeps_spare_from(party, self.now)
+        placement = placer.place(
+            key, self.now, answer_limit=request.answer, among=among, keeps_spare=keeps_spare
+        )
         assert placement
+        gate.enter(party)
         name = placement.replica.name
         for other in self.placers:
             if other is not placer and self.shares_news and placer.policy is Policy.PREFIX:
@@ -84,7 +120,7 @@ class VirtualRun:
         job = Job(
             keyer.tokens(keyer.prompts(shape, body)[0]),
             filler_answer(number, request.answer),
-            partial(self._progress, self.outcomes[number], self.now, placer, placement),
+            partial(self._progress, number, arrived, placement),
             (request.salt, ""),
         )
         scheduler = self._schedulers[name]
@@ -97,12 +133,12 @@ class VirtualRun:
         elif seconds := scheduler.cut_short(self.now - (began := self._batches[name][0])):
             self._wait(name, began, seconds)
 
-    def _progress(
-        self, outcome: Outcome, arrived: float, placer: Placer, placement: Placement, job: Job
-    ) -> None:
+    def _progress(self, number: int, arrived: float, placement: Placement, job: Job) -> None:
+        outcome, router = self.outcomes[number], number % len(self.placers)
+        placer = self.placers[router]
         if outcome.replica is None:
             outcome.replica, outcome.first_token = placement.replica.name, self.now - arrived
-            placer.first_token(placement)
+            placer.first_token(placement, self.now)
         elif not job.done:
             return
         if job.done:
@@ -110,6 +146,7 @@ class VirtualRun:
             if not job.aborted:
                 outcome.prompt, outcome.cached = job.prompt_tokens, job.cached
             placer.finish(placement, Usage(job.prompt_tokens, outcome.cached, job.written))
+            self._gates[router].leave(Party(self._scenario.workload.requests[number].tenant))
             self._open -= 1
         self._share_load(placement.replica.name)
 
@@ -120,7 +157,8 @@ class VirtualRun:
         active, queued = sum(v.own_active for v in views), sum(v.own_queued for v in views)
         for placer, view in zip(self.placers, views, strict=True):
             others = name, active - view.own_active, queued - view.own_queued
-            self._at(self.now + _NEWS_SECONDS, partial(placer.set_peer_load, *others))
+            heard_at = self.now + _NEWS_SECONDS
+            self._at(heard_at, partial(placer.set_peer_load, *others, heard_at))
 
     def _begin(self, name: str) -> None:
         scheduler = self._schedulers[name]

@@ -163,7 +163,7 @@ async def _every(seconds: float, step: Callable[[], Awaitable[None]]) -> None:
         except StokerError as error:
             if str(error) != problem:
                 log.warning("%s", problem := str(error))
-            await asyncio.sleep(1)
+            await asyncio.sleep(1 + (error.retry_after if isinstance(error, KubeError) else 0))
         await asyncio.sleep(seconds)
 
 

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections.abc import Callable
 from hashlib import sha256
+from hmac import compare_digest
 from importlib.resources import files
 from ipaddress import ip_address
 
@@ -12,11 +13,11 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from stoker.registry.api import answer
 from stoker.registry.records import RegistryError
 from stoker.registry.service import Registry
-from stoker_router.auth import ClientKeys
 from stoker_router.errors import RouterError
 from stoker_router.grammars import Grammars
 from stoker_router.metrics import Metrics
 from stoker_router.settings import Settings
+from stoker_router.tenancy.tenants import offered_keys
 
 _MAX_IMPORT_BYTES = 256 * 2**20
 
@@ -92,12 +93,9 @@ class Admin:
     def _authorize(self, request: web.Request) -> None:
         if token := self._settings.admin_token:
             offered = request.headers.get("authorization", "").encode(errors="replace")
-            try:
-                ClientKeys([token]).check({b"authorization": offered})
-            except RouterError:
-                raise RouterError(
-                    401, "invalid_admin_token", "missing or wrong admin token"
-                ) from None
+            keys = offered_keys({b"authorization": offered})
+            if not any(compare_digest(key, token.encode()) for key in keys):
+                raise RouterError(401, "invalid_admin_token", "missing or wrong admin token")
             return
         # A web page can reach loopback too, but not without an Origin or its own host name.
         is_local = _is_loopback(self._settings.host) and _is_loopback(request.url.host or "")

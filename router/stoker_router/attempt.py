@@ -15,8 +15,10 @@ class Attempt:
     target: Target
     placement: Placement
     exchange: Exchange
+    placed_at: float
     request_id: str | None = None
     first_token_at: float | None = None
+    is_closed: bool = False
 
     @property
     def routing_headers(self) -> bytes:

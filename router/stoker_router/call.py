@@ -1,20 +1,19 @@
 """A client's request, ready to be sent to any replica."""
 
 import os
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-from xxhash import xxh3_64_hexdigest
 
 from stoker.misses.history import Recall
 from stoker.prompts.blocks import Key
-from stoker.wire.apis import Api, Shape
+from stoker.wire.apis import Api, Shape, answer_limit
 from stoker.wire.body import Body
 from stoker.wire.constraints import Grammar
 from stoker_router.pool import Pool, Target
+from stoker_router.tenancy.rules import new_response_id
+from stoker_router.tenancy.tenant import Tenant
 
-_RESPONSE_ID = re.compile(r"resp_([0-9a-f]{12})[0-9a-f]{32}")
+_RANK_FIELDS = ("routed_dp_rank", "data_parallel_rank")
 
 
 class Constraint(NamedTuple):
@@ -30,6 +29,7 @@ class Constraint(NamedTuple):
 class Call:
     api: Api
     pool: Pool
+    tenant: Tenant
     arrived: float
     method: bytes
     #: The path with its query.
@@ -42,6 +42,7 @@ class Call:
     pinned: str | None = None
     constraint: Constraint | None = None
     has_tools: bool = False
+    answer_limit: int | None = None
     #: What was known of its prompt when it came.
     recall: Recall = Recall()  # noqa: RUF009
     #: The client's own x-request-id and traceparent.
@@ -50,6 +51,13 @@ class Call:
     streams: bool = False
     #: Whether the router asks for a usage event that the client did not, and removes it again.
     adds_usage: bool = False
+    #: Whether it asks for the rest of an answer whose beginning the client has.
+    is_continuation: bool = False
+    #: The tokens that its tenant's limit has been charged ahead.
+    charged: int = 0
+    #: The replicas that have refused it, and those that its connection was lost to.
+    refused_by: list[str] = field(default_factory=list)
+    lost_on: list[Target] = field(default_factory=list)
 
     @property
     def grammar(self) -> str | None:
@@ -59,18 +67,25 @@ class Call:
     def kind(self) -> str:
         return "structured" if self.constraint else "tools" if self.has_tools else "plain"
 
+    @property
+    def prompt_tokens(self) -> int:
+        """A guess, if it has no key."""
+        return self.key.tokens if self.key else len(self.body.raw) // 4 if self.body else 0
+
     def set_body(self, body: Body) -> None:
         self.body = body
+        self.answer_limit = answer_limit(self.api.shape, body.fields)
         self.has_tools = bool(body.fields.get("tools"))
         self.streams = body.fields.get("stream") is True
-        if self.streams and self.api.shape in (Shape.CHAT, Shape.COMPLETION):
+        has_usage = self.pool.identity.info.stream_response_default_include_usage
+        if self.streams and self.api.shape in (Shape.CHAT, Shape.COMPLETION) and not has_usage:
             options = body.fields.get("stream_options")
             self.adds_usage = options is None or (
                 isinstance(options, dict) and not options.get("include_usage")
             )
 
     def for_replica(self, target: Target) -> tuple[bytes, bytes, str | None]:
-        """The headers, the body and the request id. These are all the edits the router makes."""
+        """The headers, the body and the request id."""
         headers = self.headers + target.worker.credentials
         if self.body is None:
             return headers, b"", None
@@ -78,25 +93,18 @@ class Call:
         edits: dict[str, Any] = {}
         if self.adds_usage:
             edits["stream_options"] = (fields.get("stream_options") or {}) | {"include_usage": True}
+        for name in _RANK_FIELDS:
+            if fields.get(name) is not None:
+                edits[name] = target.rank
         if target.rank is not None:
             headers += b"x-data-parallel-rank: %d\r\n" % target.rank
-            if self.api.shape is Shape.GENERATE:  # the one route that does not read the header
+            if self.api.shape is Shape.GENERATE:  # it does not read the header
                 edits["routed_dp_rank"] = target.rank
         request_id = None
         if self.api.id_field:
             # The engine aborts by prefix and refuses duplicates, so a client's own id is unsafe.
             request_id = os.urandom(16).hex()
             if self.api.shape is Shape.RESPONSES:
-                request_id = f"resp_{replica_mark(target.replica.name)}{request_id}"
+                request_id = new_response_id(self.tenant, target.replica.name)
             edits[self.api.id_field] = request_id
         return headers, self.body.edited(edits), request_id
-
-
-def replica_mark(name: str) -> str:
-    """A stored response lives on one replica. Its id names that replica, for every router."""
-    return xxh3_64_hexdigest(name.encode())[:12]
-
-
-def mark_in(response_id: Any) -> str | None:
-    match = _RESPONSE_ID.fullmatch(response_id) if isinstance(response_id, str) else None
-    return match[1] if match else None

@@ -1,105 +1,57 @@
-"""Place a call, send it, and try other replicas while the client has seen nothing."""
+"""Admit a call, place it, send it, and try other replicas when that fails."""
 
-import re
+from collections.abc import Sequence
+from functools import partial
 from time import monotonic
 
-from stoker.wire.apis import answer_limit
+from stoker.placement.placer import EVERY_REPLICA
+from stoker.wire.usage import Usage
+from stoker_router.admission import Admission
 from stoker_router.attempt import Attempt
 from stoker_router.call import Call
 from stoker_router.errors import RouterError
-from stoker_router.exchange import Exchange, SilenceError
+from stoker_router.exchange import Exchange
 from stoker_router.fleet import Fleet
 from stoker_router.grammars import Grammars
 from stoker_router.observe.observer import Observer
 from stoker_router.peers import Peers
+from stoker_router.retries import Retries, is_retryable
 from stoker_router.upstream import StaleConnectionError, UnreachableError, UpstreamError
-
-_WORTH_ANOTHER_REPLICA = frozenset({429, 500, 502, 503, 504})
-# A request that has seen two replicas die may be what killed them.
-_MOST_LOST_REPLICAS = 2
-_COMPILE_FAILED = re.compile(rb"Failed to compile \w+ grammar|Grammar preprocessing timed out")
-_MOST_FAILED_GRAMMARS = 1000
-
-
-class RetryBudget:
-    """Keeps retries of refusals to a fifth of the traffic, so that they cannot feed overload."""
-
-    _BURST = 100.0
-
-    def __init__(self) -> None:
-        self._balance = self._BURST
-
-    def earn(self) -> None:
-        self._balance = min(self._balance + 0.2, self._BURST)
-
-    def spend(self) -> bool:
-        allowed = self._balance >= 1
-        self._balance -= allowed
-        return allowed
 
 
 class Dispatcher:
     def __init__(
         self,
         fleet: Fleet,
-        max_retries: int,
+        admission: Admission,
+        retries: Retries,
         peers: Peers | None,
         grammars: Grammars,
         observer: Observer,
     ) -> None:
         self._fleet = fleet
-        self._max_retries = max_retries
+        self._admission = admission
+        self._retries = retries
         self._peers = peers
         self._grammars = grammars
         self._observer = observer
-        self._budget = RetryBudget()
 
     async def open(self, call: Call) -> Attempt:
         """The try that the client will get, at its first output or its end. `close` it."""
         if call.grammar is None:
-            return await self._open(call)
+            return await self._persevere(await self._admit(call))
         async with self._grammars.admitted(call.grammar):
-            return await self._open(call)
+            return await self._persevere(await self._admit(call))
 
-    async def _open(self, call: Call) -> Attempt:
-        self._budget.earn()
-        tried: list[str] = []
-        retries = lost = 0
-        if (attempt := self._place(call, tried)) is None:
-            await self._fleet.hear_from_newcomers()
-        if (attempt := attempt or self._place(call, tried)) is None:
-            raise RouterError(503, "no_replica", f"no replica of {call.pool.model} is ready")
-        if call.key:
-            call.recall = call.pool.account.history.recall(call.key)
-        while True:
-            try:
-                await self._send(attempt)
-            except BaseException:
-                self.close(attempt)
-                raise
-            exchange = attempt.exchange
-            is_retryable = exchange.ended and _is_retryable(exchange)
-            if call.grammar:
-                is_retryable = self._judge_grammar(call.grammar, attempt, is_retryable)
-            if call.pinned or not is_retryable:
-                if exchange.is_answered:
-                    self._observer.answered(attempt)
-                return attempt
-            if isinstance(exchange.error, UnreachableError):
-                self._mark_down(attempt)
-            else:
-                retries += 1
-                lost += exchange.error is not None
-                exhausted = retries > self._max_retries or lost >= _MOST_LOST_REPLICAS
-                if exhausted or not (exchange.error or self._budget.spend()):
-                    return attempt
-            tried.append(attempt.target.replica.name)
-            if (following := self._place(call, tried)) is None:
-                return attempt
-            self.close(attempt, retried=True)
-            attempt = following
+    async def resume(self, failed: Attempt, rest: Call) -> Attempt | None:
+        """Like `open`, for the rest of a stream. It has had its turn, so it does not queue."""
+        following = await self._another(failed, rest)
+        return following and await self._persevere(following)
 
     def close(self, attempt: Attempt, retried: bool = False) -> None:
+        if attempt.is_closed:
+            return
+        attempt.is_closed = True
         call, target, exchange = attempt.call, attempt.target, attempt.exchange
         worker, outcome = target.worker, exchange.outcome
         worker.exchanges.discard(exchange)
@@ -109,60 +61,120 @@ class Dispatcher:
         usage = exchange.usage() if call.api.computes else None
         if usage and usage.cached is None and target.reports_cache:
             usage = usage._replace(cached=0)  # some routes leave a zero out
+        if call.tenant.tokens and call.api.computes and not retried:
+            call.tenant.spend(0, _tokens_used(attempt, usage) - call.charged)
         call.pool.placer.finish(attempt.placement, usage)
-        if self._peers:
-            self._peers.load_changed()
+        call.pool.gate.leave(call.tenant.party)
         if outcome == 200 and call.api.computes:
             worker.failures_in_a_row, worker.progress_at = 0, monotonic()
         elif outcome >= 500:
             worker.failures_in_a_row += 1
+        self._load_fell(call)
         self._observer.closed(attempt, outcome, usage, retried)
 
-    def _judge_grammar(self, digest: str, attempt: Attempt, is_retryable: bool) -> bool:
-        """Note what this try says of its grammar, and return whether to try another replica."""
-        exchange, target = attempt.exchange, attempt.target
-        if exchange.is_answered:
-            self._grammars.served(digest)
-            target.failed_grammars.pop(digest, None)
-        elif type(exchange.error) is UpstreamError:
-            if not target.worker.is_leaving:
-                self._grammars.crashed(digest, target.worker.name)
-            return is_retryable and not self._grammars.is_quarantined(digest)
-        elif exchange.outcome == 400 and _COMPILE_FAILED.search(said := exchange.held()):
-            if len(target.failed_grammars) >= _MOST_FAILED_GRAMMARS:
-                del target.failed_grammars[next(iter(target.failed_grammars))]
-            target.failed_grammars[digest] = None
-            target.metrics.grammar_failures.inc()
-            return b"timed out" in said  # another replica may be quicker; a bad grammar stays bad
-        return is_retryable
+    async def _admit(self, call: Call) -> Attempt:
+        self._retries.earn()
+        if call.tenant.tokens and call.api.computes:
+            call.tenant.count_prompt(call.prompt_tokens)
+            call.charged = call.prompt_tokens
+        try:
+            if self._admission.lets_through(call):
+                attempt = self._place(call)
+            else:
+                attempt = await self._admission.wait(
+                    call, partial(self._place, call, ()), self._undo
+                )
+            if attempt is None:
+                await self._fleet.hear_from_newcomers()
+            if (attempt := attempt or self._place(call)) is None:
+                raise RouterError(503, "no_replica", f"no replica of {call.pool.model} is ready")
+        except BaseException:
+            if call.charged:
+                call.tenant.spend(0, -call.charged)
+            raise
+        if call.key:
+            call.recall = call.pool.account.history.recall(call.key)
+        return attempt
+
+    def _undo(self, attempt: Attempt) -> None:
+        """Its client left between its placement and its sending."""
+        self.close(attempt)
+        attempt.call.charged = 0
+
+    async def _persevere(self, attempt: Attempt) -> Attempt:
+        call = attempt.call
+        try:
+            while True:
+                await self._send(attempt)
+                exchange = attempt.exchange
+                may_retry = exchange.ended and is_retryable(exchange)
+                if call.grammar:
+                    may_retry = self._grammars.judge(call.grammar, attempt, may_retry)
+                if call.pinned or not may_retry:
+                    if exchange.is_answered:
+                        self._observer.answered(attempt)
+                    return attempt
+                if (following := await self._another(attempt, call)) is None:
+                    return attempt
+                attempt = following
+        except BaseException:
+            self.close(attempt)
+            raise
+
+    async def _another(self, failed: Attempt, call: Call) -> Attempt | None:
+        """The next try, if there is to be one. The failed one is then closed."""
+        avoid = []
+        if isinstance(failed.exchange.error, UnreachableError):
+            self._mark_down(failed)
+            avoid.append(failed.target.replica.name)
+        if not await self._retries.allow(failed):
+            return None
+        avoid += call.refused_by
+        lost = [target.replica.name for target in call.lost_on]
+        # A lost connection may have been no fault of the replica's, so that one is a last resort.
+        following = self._place(call, avoid + lost) or (self._place(call, avoid) if lost else None)
+        if following:
+            self.close(failed, retried=True)
+        return following
+
+    def _load_fell(self, call: Call) -> None:
+        if self._peers:
+            self._peers.load_changed()
+        if call.pool.gate.queue:
+            self._admission.release(call.pool)
 
     def _mark_down(self, attempt: Attempt) -> None:
         worker = attempt.target.worker
         if (monitor := self._fleet.monitors.get(worker.name)) and monitor.worker is worker:
             monitor.mark_down(str(attempt.exchange.error))
 
-    def _place(self, call: Call, tried: list[str]) -> Attempt | None:
-        pool = call.pool
+    def _place(
+        self, call: Call, avoid: Sequence[str] = (), among: int = EVERY_REPLICA
+    ) -> Attempt | None:
+        pool, party, now = call.pool, call.tenant.party, monotonic()
+        if call.grammar:
+            self._grammars.check(call.grammar)  # it may have killed replicas while this waited
+            avoid = [*avoid, *self._grammars.failed_on(call.grammar, pool, avoid)]
         if call.pinned:
-            placement = pool.placer.pin(call.pinned)
+            placement = pool.placer.pin(call.pinned) if call.pinned in pool.targets else None
         else:
-            limit = answer_limit(call.api.shape, call.body.fields) if call.body else None
-            chosen = pool.placer.place(
+            placement = pool.placer.place(
                 call.key,
-                monotonic(),
-                answer_limit=limit,
+                now,
+                answer_limit=call.answer_limit,
                 streams=call.streams,
-                avoid=_avoided(call, tried) if call.grammar else tried,
+                avoid=avoid,
+                among=among,
+                keeps_spare=pool.gate.keeps_spare_from(party, now),
             )
-            if chosen is None:
-                return None
-            placement = chosen
+        if placement is None:
+            return None
+        pool.gate.enter(party)
         name = placement.replica.name
         if self._peers:
             self._peers.placed(pool.model, name, call.key)
-        return Attempt(
-            call, pool.targets[name], placement, Exchange(call.api.shape, call.adds_usage)
-        )
+        exchange = Exchange(call.api.shape, call.adds_usage)
+        return Attempt(call, pool.targets[name], placement, exchange, now)
 
     async def _send(self, attempt: Attempt, fresh: bool = False) -> None:
         call, exchange, worker = attempt.call, attempt.exchange, attempt.target.worker
@@ -179,9 +191,8 @@ class Dispatcher:
         await exchange.changed()
         if exchange.has_output:
             attempt.first_token_at = monotonic()
-            call.pool.placer.first_token(attempt.placement)
-            if self._peers:
-                self._peers.load_changed()
+            call.pool.placer.first_token(attempt.placement, attempt.first_token_at)
+            self._load_fell(call)
         elif isinstance(exchange.error, StaleConnectionError):
             worker.exchanges.discard(exchange)
             attempt.exchange = Exchange(call.api.shape, call.adds_usage)
@@ -192,14 +203,13 @@ class Dispatcher:
                 attempt.exchange.error = UpstreamError("closed the connection")
 
 
-def _avoided(call: Call, tried: list[str]) -> list[str]:
-    """Replicas that have failed this grammar are a last resort."""
-    others = [t for name, t in call.pool.targets.items() if t.replica.usable and name not in tried]
-    failed = [target.replica.name for target in others if call.grammar in target.failed_grammars]
-    return tried + failed if len(failed) < len(others) else tried
-
-
-def _is_retryable(exchange: Exchange) -> bool:
-    if isinstance(exchange.error, SilenceError):
-        return False  # the request has used up its time
-    return exchange.outcome in _WORTH_ANOTHER_REPLICA and exchange.failed_before_output
+def _tokens_used(attempt: Attempt, usage: Usage | None) -> int:
+    """A client that leaves gets no usage, and pays for the time that it was served."""
+    if usage:
+        return usage.prompt + usage.answer
+    call, rates = attempt.call, attempt.call.pool.placer.conditions.rates
+    if attempt.exchange.outcome != 499:
+        return 0
+    step = rates.base + rates.step * attempt.target.replica.active
+    written = int((monotonic() - (attempt.first_token_at or attempt.placed_at)) / step)
+    return call.charged + min(written, written if call.answer_limit is None else call.answer_limit)

@@ -9,6 +9,7 @@ from stoker.wire.apis import Shape
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -44,11 +45,12 @@ class RouterError(Exception):
             error = {"type": _ANTHROPIC_TYPES.get(self.status, kind), "message": str(self)}
             return {"type": "error", "error": error}
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
         fields = {"message": str(self), "type": kind, "param": None, "code": self.code}
         return {"error": fields | self._details}
 
     def response(self, path: bytes) -> Response:
-        headers = self.headers + (b"retry-after: 1\r\n" if self.status == 503 else b"")
+        headers = self.headers + (retry_after(1) if self.status == 503 else b"")
         return json_response(self.document(path.startswith(b"/v1/messages")), self.status, headers)
 
     def event(self, shape: Shape) -> bytes:
@@ -58,6 +60,10 @@ class RouterError(Exception):
             document |= {"type": "error", "code": self.code, "message": str(self), "param": None}
         name = b"event: error\n" if "type" in document else b""
         return b"%bdata: %b\n\n" % (name, orjson.dumps(document))
+
+
+def retry_after(seconds: int) -> bytes:
+    return b"retry-after: %d\r\n" % seconds
 
 
 def json_response(document: Any, status: int = 200, headers: bytes = b"") -> Response:

@@ -1,6 +1,7 @@
 """One try of a request on one replica: what has come back so far, and where it goes."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from time import monotonic
 
@@ -11,6 +12,8 @@ from stoker_router.upstream import Connection, Headers, UpstreamError
 
 _MAX_HELD_BYTES = 256 * 2**20
 _MAX_PARSED_BYTES = 2**20
+# On Responses, the engine's own failures come as a 400 whose message begins with their status.
+_TRUE_STATUS = re.compile(rb'"message": ?"(5\d\d): ')
 
 
 class SilenceError(UpstreamError):
@@ -49,6 +52,8 @@ class Exchange:
             return scanner.error or 200
         if self.error:
             return 504 if isinstance(self.error, SilenceError) else 502
+        if self.status == 400 and self._shape is Shape.RESPONSES and self.ended:
+            return int(said[1]) if (said := _TRUE_STATUS.search(self.held()[:64])) else 400
         return self.status if self.ended else 499
 
     @property

@@ -1,6 +1,7 @@
 """Every worker, grouped by the model that it serves."""
 
 import asyncio
+from collections.abc import Set
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -88,20 +89,31 @@ class Fleet:
         pools = self.pools.values()
         return any(replica.usable for pool in pools for replica in pool.placer.replicas.values())
 
-    def model_cards(self) -> dict[str, dict[str, Any]]:
-        identities = (pool.identity for pool in self.pools.values() if pool.targets)
+    def model_cards(self, allowed: Set[str] | None) -> dict[str, dict[str, Any]]:
+        identities = (pool.identity for pool in self._serving(allowed))
         return {name: card for identity in identities for name, card in identity.cards.items()}
 
-    def resolve(self, model: Any) -> tuple[Pool, str]:
-        """The pool and the adapter for a request's `model`."""
+    def resolve(self, model: Any, allowed: Set[str] | None) -> tuple[Pool, str]:
+        """The pool and the adapter for a request's `model`, among a tenant's models."""
         if model is not None and not isinstance(model, str):
             raise RouterError(400, "invalid_model", "`model` must be a string")
-        if model and (pool := self.pools.get(model)):
+        pool, adapter = self._find(model or "default", allowed)
+        if allowed is not None and pool.model not in allowed:
+            raise RouterError(403, "model_not_allowed", f"this key may not use {pool.model}")
+        return pool, adapter
+
+    def _serving(self, allowed: Set[str] | None) -> list[Pool]:
+        pools = (pool for pool in self.pools.values() if pool.targets)
+        return [pool for pool in pools if allowed is None or pool.model in allowed]
+
+    def _find(self, model: str, allowed: Set[str] | None) -> tuple[Pool, str]:
+        if pool := self.pools.get(model):
             return pool, ""
-        base, _, adapter = (model or "default").partition(":")
-        pools = [pool for pool in self.pools.values() if pool.targets]
-        if base in self.pools:
-            return self.pools[base], adapter
+        for name, pool in self.pools.items():
+            if model.startswith(f"{name}:"):
+                return pool, model[len(name) + 1 :]
+        base, _, adapter = model.partition(":")
+        pools = self._serving(allowed)
         if base == "default" and len(pools) == 1:
             return pools[0], adapter
         for pool in pools:
@@ -110,7 +122,7 @@ class Fleet:
         served = ", ".join(sorted(pool.model for pool in pools)) or "none yet"
         if base == "default" and pools:
             raise RouterError(400, "model_required", f"name a model: {served}")
-        problem = f"the model {(model or 'default')[:200]!a} is not served here (served: {served})"
+        problem = f"the model {model[:200]!a} is not served here (served: {served})"
         if not pools or any(monitor.pool is None for monitor in self.monitors.values()):
             raise RouterError(503, "no_replica", f"{problem}, and a worker has not answered yet")
         raise RouterError(404, "model_not_found", problem)

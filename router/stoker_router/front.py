@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 MAX_HEAD_BYTES = 64 * 1024
 # Longer than any load balancer's, so that it is the balancer that closes.
 _KEEP_ALIVE_SECONDS = 620
-_UPLOAD_SILENCE_SECONDS = 60
+_UPLOAD_SILENCE_SECONDS, _UPLOAD_SECONDS = 60, 600
 _LINGER_SECONDS = 10
 _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
 
@@ -93,6 +93,7 @@ class Client(asyncio.Protocol):
         self.task: asyncio.Task[None] | None = None
         #: Where a stream comes from. It is paused while this client is behind.
         self.source: asyncio.ReadTransport | None = None
+        self._is_behind = False
         self._front = front
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
@@ -100,6 +101,7 @@ class Client(asyncio.Protocol):
         self._pieces: list[bytes] = []
         self._incoming: tuple[Request, Handler] | None = None
         self._received = 0
+        self._upload_ends_at = 0.0
         self._reading = self._keep_alive = self._chunked = True
         self._began = self._streaming = self._head_only = False
 
@@ -123,6 +125,11 @@ class Client(asyncio.Protocol):
         if not self.transport.is_closing():
             self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
+    def follow(self, source: asyncio.ReadTransport) -> None:
+        self.source = source
+        if self._is_behind:
+            self.pause_writing()
+
     def forget_source(self) -> None:
         """The stream has ended, and its connection may serve another request at once."""
         self.source = None
@@ -138,10 +145,12 @@ class Client(asyncio.Protocol):
             self.task.cancel()
 
     def pause_writing(self) -> None:
+        self._is_behind = True
         if self.source and not self.source.is_closing():
             self.source.pause_reading()
 
     def resume_writing(self) -> None:
+        self._is_behind = False
         if self.source and not self.source.is_closing():
             self.source.resume_reading()
 
@@ -160,7 +169,7 @@ class Client(asyncio.Protocol):
             elif self._reading:
                 self._refuse(RouterError(400, "invalid_http", "the request is not valid HTTP"))
         if self._began:
-            self.deadline = monotonic() + _UPLOAD_SILENCE_SECONDS
+            self.deadline = min(monotonic() + _UPLOAD_SILENCE_SECONDS, self._upload_ends_at)
             if in_head and self._incoming is None:
                 self._received += len(data)
                 if self._received > MAX_HEAD_BYTES:
@@ -174,6 +183,7 @@ class Client(asyncio.Protocol):
                 self.transport.close()
             raise _PipelinedError
         self._began, self._url, self._headers, self._received = True, b"", {}, 0
+        self._upload_ends_at = monotonic() + _UPLOAD_SECONDS
 
     def on_url(self, url: bytes) -> None:
         self._url += url

@@ -1,16 +1,22 @@
 """Keep a grammar that kills engines away from the rest of them."""
 
 import asyncio
-from collections import Counter, OrderedDict
-from collections.abc import AsyncIterator
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 
+from stoker.recent import Recent
 from stoker.registry.quarantine import Quarantine
+from stoker_router.attempt import Attempt
 from stoker_router.errors import RouterError
+from stoker_router.pool import Pool
+from stoker_router.upstream import UpstreamError
 
 _REMEMBERED = 20_000
 _MOST_COUNTED = 2000
 _FIRST_TRY_SECONDS = 2.0
+_COMPILE_FAILED = re.compile(rb"Failed to compile \w+ grammar|Grammar preprocessing timed out")
 
 
 class Grammars:
@@ -20,7 +26,7 @@ class Grammars:
         #: Recent requests for each inline grammar, which tells what is worth warming.
         self.inline_uses: Counter[str] = Counter()
         self._quarantine = quarantine
-        self._proven: OrderedDict[str, None] = OrderedDict()
+        self._proven: Recent[str] = Recent(_REMEMBERED)
         self._first_tries: dict[str, asyncio.Event] = {}
 
     def count_inline(self, digest: str) -> None:
@@ -29,8 +35,10 @@ class Grammars:
             kept = self.inline_uses.most_common(_MOST_COUNTED // 2)
             self.inline_uses = Counter({digest: uses // 2 for digest, uses in kept if uses > 1})
 
-    def is_quarantined(self, digest: str) -> bool:
-        return self._quarantine.of(digest).is_quarantined
+    def check(self, digest: str) -> None:
+        if self._quarantine.of(digest).is_quarantined:
+            problem = f"replicas have died with the schema {digest} in flight"
+            raise RouterError(422, "schema_quarantined", f"{problem}; see `stoker schema release`")
 
     @asynccontextmanager
     async def admitted(self, digest: str) -> AsyncIterator[None]:
@@ -42,9 +50,7 @@ class Grammars:
                 async with asyncio.timeout(_FIRST_TRY_SECONDS):
                     await first.wait()
             first.set()
-        if self.is_quarantined(digest):
-            problem = f"replicas have died with the schema {digest} in flight"
-            raise RouterError(422, "schema_quarantined", f"{problem}; see `stoker schema release`")
+        self.check(digest)
         if digest in self._proven or digest in self._first_tries:
             yield
             return
@@ -54,12 +60,24 @@ class Grammars:
         finally:
             self._first_tries.pop(digest).set()
 
-    def served(self, digest: str) -> None:
-        self._proven[digest] = None
-        self._proven.move_to_end(digest)
-        if len(self._proven) > _REMEMBERED:
-            self._proven.popitem(last=False)
+    def failed_on(self, digest: str, pool: Pool, tried: Collection[str]) -> list[str]:
+        """The replicas to avoid for it. When all the untried have failed it, none is."""
+        others = [t for name, t in pool.targets.items() if t.replica.usable and name not in tried]
+        failed = [target.replica.name for target in others if digest in target.failed_grammars]
+        return failed if len(failed) < len(others) else []
 
-    def crashed(self, digest: str, worker: str) -> None:
-        if digest not in self._proven:
-            self._quarantine.crashed(digest, worker)
+    def judge(self, digest: str, attempt: Attempt, may_retry: bool) -> bool:
+        """Note what this try says of its grammar, and return whether to try again."""
+        exchange, target = attempt.exchange, attempt.target
+        if exchange.is_answered:
+            self._proven.add(digest)
+            target.failed_grammars.discard(digest)
+        elif type(exchange.error) is UpstreamError:
+            if not target.worker.is_leaving and digest not in self._proven:
+                self._quarantine.crashed(digest, target.worker.name)
+            return may_retry and not self._quarantine.of(digest).is_quarantined
+        elif exchange.outcome == 400 and _COMPILE_FAILED.search(said := exchange.held()):
+            target.failed_grammars.add(digest)
+            target.metrics.grammar_failures.inc()
+            return b"timed out" in said  # another replica may be quicker; a bad grammar stays bad
+        return may_retry

@@ -10,12 +10,14 @@ from stoker.prompts.blocks import Key
 from stoker.wire.apis import RESPONSES, Api, Shape
 from stoker.wire.body import Body
 from stoker_router import headers
-from stoker_router.call import Call, mark_in, replica_mark
+from stoker_router.call import Call
 from stoker_router.errors import RouterError
 from stoker_router.fleet import Fleet
 from stoker_router.front import Request
 from stoker_router.pool import Pool
 from stoker_router.settings import Settings
+from stoker_router.tenancy import rules
+from stoker_router.tenancy.tenant import Tenant
 
 T = TypeVar("T")
 # Past any of these, a request could take milliseconds of the event loop, and goes to a thread.
@@ -28,7 +30,7 @@ class Intake:
     def __init__(self, settings: Settings, fleet: Fleet) -> None:
         self._settings = settings
         self._fleet = fleet
-        self._keep_credentials = not (settings.api_key or settings.client_key)
+        self._keep_credentials = not settings.has_keys
         self._threads = ThreadPoolExecutor(2, "keying")
 
     def close(self) -> None:
@@ -37,59 +39,79 @@ class Intake:
     async def parse(self, request: Request) -> Body:
         if request.headers.get(b"content-encoding", b"identity") != b"identity":
             raise RouterError(415, "compressed_body", "send the request body uncompressed")
+        return await self.read(request.body)
+
+    async def read(self, raw: bytes) -> Body:
         try:
-            if len(request.body) <= _INLINE_BYTES:
-                return Body.parse(request.body)
-            return await self._in_thread(Body.parse, request.body)
+            if len(raw) <= _INLINE_BYTES:
+                return Body.parse(raw)
+            return await self._in_thread(Body.parse, raw)
         except StokerError as error:
             raise RouterError(400, "invalid_body", str(error)) from None
 
-    async def call(self, api: Api, request: Request, body: Body) -> Call:
+    async def call(self, api: Api, tenant: Tenant, request: Request, body: Body) -> Call:
         fields = body.fields
-        pool, adapter = self._fleet.resolve(fields.get("model"))
-        call = self._call(api, pool, request, api.path)
-        call.set_body(body)
+        pool, adapter = self._fleet.resolve(fields.get("model"), tenant.models)
+        call = self._call(api, pool, tenant, request, api.path)
         call.adapter = adapter
         if api is RESPONSES and (previous := fields.get("previous_response_id")) is not None:
-            call.pool, call.pinned = self._holder_of(previous, 400)
-        elif not api.computes:
-            pass
-        elif (
-            len(body.raw) > _INLINE_BYTES
-            or body.containers > _INLINE_CONTAINERS
-            or _is_big_batch(fields)
-        ):
-            call.key = await self._in_thread(_key, pool, api.shape, fields, adapter)
-        else:
-            call.key = _key(pool, api.shape, fields, adapter)
+            call.pool, call.pinned = self._holder_of(previous, tenant, 400)
+        if api.computes and (edits := self._edits(call, fields)):
+            body.change(edits)
+        await self.attach(call, body)
         return call
 
-    def context_tokens(self, model: str | None) -> int | None:
-        pool, _ = self._fleet.resolve(model)
+    async def attach(self, call: Call, body: Body) -> None:
+        call.set_body(body)
+        if call.pinned or not call.api.computes:
+            return
+        arguments = call.pool, call.api.shape, body.fields, call.adapter
+        if (
+            len(body.raw) > _INLINE_BYTES
+            or body.containers > _INLINE_CONTAINERS
+            or _is_big_batch(body.fields)
+        ):
+            call.key = await self._in_thread(_key, *arguments)
+        else:
+            call.key = _key(*arguments)
+
+    def context_tokens(self, model: str | None, tenant: Tenant) -> int | None:
+        pool, _ = self._fleet.resolve(model, tenant.models)
         return pool.identity.cards.get(pool.model, {}).get("max_model_len")
 
-    def stored_response(self, request: Request, response_id: str, action: str) -> Call:
-        pool, replica = self._holder_of(response_id, 404)
+    def stored_response(self, tenant: Tenant, request: Request, name: str, action: str) -> Call:
+        pool, replica = self._holder_of(name, tenant, 404)
         api = Api(f"{RESPONSES.path}/{{id}}{action}", Shape.RESPONSES, None, computes=False)
-        call = self._call(api, pool, request, api.path.format(id=response_id))
+        call = self._call(api, pool, tenant, request, api.path.format(id=name))
         call.pinned = replica
         return call
 
-    def _call(self, api: Api, pool: Pool, request: Request, path: str) -> Call:
+    def _edits(self, call: Call, fields: dict[str, Any]) -> dict[str, Any]:
+        if self._settings.keys_file or self._settings.isolate_tenants:
+            rules.refuse_internal_fields(fields)
+        edits = rules.salt_edits(call.tenant, call.api, fields)
+        edits |= rules.priority_edits(call.tenant, call.api, fields, call.pool.identity.info)
+        if call.adapter and fields["model"] == call.adapter:
+            # The engine lists an adapter under its bare name, but would run the base model for it.
+            edits["model"] = f"{call.pool.model}:{call.adapter}"
+        return edits
+
+    def _call(self, api: Api, pool: Pool, tenant: Tenant, request: Request, path: str) -> Call:
         method = b"GET" if request.method == b"HEAD" else request.method
         passed = headers.for_engine(request.headers, self._keep_credentials)
-        call = Call(api, pool, request.arrived, method, path.encode() + request.query, passed)
+        target = path.encode() + request.query
+        call = Call(api, pool, tenant, request.arrived, method, target, passed)
         call.client_id = request.headers.get(b"x-request-id", b"")
         call.traceparent = request.headers.get(b"traceparent", b"")
         return call
 
-    def _holder_of(self, response_id: Any, status: int) -> tuple[Pool, str]:
-        mark = mark_in(response_id)
+    def _holder_of(self, response_id: Any, tenant: Tenant, status: int) -> tuple[Pool, str]:
+        mark = rules.mark_in(response_id, tenant)
         for pool in self._fleet.pools.values():
             for name in pool.targets:
-                if replica_mark(name) == mark:
-                    return pool, name
-        message = "no replica holds that response: it was not made here, or its replica has gone"
+                if rules.replica_mark(name) == mark:
+                    return self._fleet.resolve(pool.model, tenant.models)[0], name
+        message = "no such response: this tenant did not make it, or its replica has gone"
         raise RouterError(status, "response_not_found", message)
 
     async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:

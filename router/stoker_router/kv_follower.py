@@ -48,20 +48,31 @@ class KvFollower:
     async def _replay(self) -> None:
         if (port := self._info.replay_endpoint_port_base) is None:
             return
+        # The engine sends its whole buffer at once, and drops what a socket has no room for.
+        while True:
+            before = self._next
+            if await self._replay_from(port) or self._next == before:
+                return
+
+    async def _replay_from(self, port: int) -> bool:
+        """Returns whether it reached the end."""
         with self._socket(zmq.DEALER, port) as dealer, suppress(TimeoutError):
             await dealer.send_multipart([b"", max(self._next - 1, 0).to_bytes(8)])
+            last = None
             while True:
                 async with asyncio.timeout(_REPLAY_SILENCE_SECONDS):
                     *_, number, payload = await dealer.recv_multipart()
                 if number == END_OF_REPLAY:
-                    return
+                    return True
                 sequence = int.from_bytes(number)
+                if last is not None and sequence > last + 1:
+                    return False
                 if sequence == self._next - 1 and payload != self._last_payload:
                     # Another batch has that number now: a new engine has overtaken the old one.
                     self._start_over()
-                    await self._replay()
-                    return
-                await self._apply(sequence, payload, "replayed")
+                    return False
+                await self._apply(last := sequence, payload, "replayed")
+        return False
 
     def _start_over(self) -> None:
         self._mirror.reset()

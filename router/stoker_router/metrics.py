@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from operator import truediv
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from stoker.admission.queue import FairQueue
 from stoker.placement.placer import Placer, Replica
 from stoker.service import lag_histogram
 from stoker.wire.usage import Usage
@@ -14,8 +15,9 @@ from stoker.wire.usage import Usage
 M = TypeVar("M", Counter, Gauge, Histogram)
 
 #: No registered name has parentheses.
-INLINE, _OTHER = "(inline)", "(other)"
+INLINE, OTHER = "(inline)", "(other)"
 _MOST_SCHEMA_LABELS = 200
+_MOST_TENANT_LABELS, _MOST_STRANGER_LABELS = 1000, 32
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300)
 _STEP_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
 _OF_REPLICA = ("model", "replica")
@@ -30,7 +32,9 @@ class Metrics:
             (self.loop_lag, ())
         ]
         self._schema_labels = {INLINE}
+        self.tenants: dict[str, TenantMetrics] = {}
         self._of_requests()
+        self._of_tenants()
         self._of_caches()
         self._of_load()
         self._of_schemas()
@@ -47,6 +51,7 @@ class Metrics:
             "status",
         )
         self.retries = counter("retries", "Tries given up for another replica.", *_OF_REPLICA)
+        self.resumed = counter("resumed_streams", "Streams continued after a failure.", "model")
         self.rejected = counter("rejected", "Requests that the router refused itself.", "code")
         self.first_token = histogram(
             "first_token_seconds",
@@ -66,6 +71,28 @@ class Metrics:
         self.total_time = histogram(
             "request_seconds", "From arrival to the end of an answer.", _SECONDS, "model", "kind"
         )
+
+    def _of_tenants(self) -> None:
+        counter, gauge = self._counter, self._gauge
+        self.tenant_requests = counter(
+            "tenant_requests",
+            "By outcome: ok, failed, left, shed from the queue, or limited by its rate.",
+            "tenant",
+            "outcome",
+        )
+        self.tenant_tokens = counter(
+            "tenant_tokens", "By kind: cached, uncached or answer.", "tenant", "kind"
+        )
+        self.tenant_first_token = self._histogram(
+            "tenant_first_token_seconds", "From arrival, for streams.", _SECONDS, "tenant"
+        )
+        self.tenant_waiting = gauge("tenant_waiting_requests", "In the router's queue.", "tenant")
+        self.queue_requests = gauge("queue_requests", "Requests that wait in the router.", "model")
+        self.queue_bytes = gauge("queue_bytes", "Their size.", "model")
+        self.queue_wait = self._histogram(
+            "queue_wait_seconds", "Of requests that waited, and then went on.", _SECONDS, "model"
+        )
+        self.keys_file_ok = gauge("keys_file_ok", "0 while the keys file cannot be used.")
 
     def _of_caches(self) -> None:
         counter, gauge = self._counter, self._gauge
@@ -125,7 +152,7 @@ class Metrics:
         )
         self.demand = gauge(
             "demand_requests",
-            "This router's open requests, smoothed over 15 s. Scale a pool on the sum.",
+            "This router's open and waiting requests, smoothed over 15 s. Scale a pool on the sum.",
             "model",
             "pool",
         )
@@ -135,7 +162,7 @@ class Metrics:
         counter, gauge = self._counter, self._gauge
         self.schema_uses = counter(
             "schema_requests",
-            f"Constrained requests. Names past the first {_MOST_SCHEMA_LABELS} are {_OTHER}.",
+            f"Constrained requests. Names past the first {_MOST_SCHEMA_LABELS} are {OTHER}.",
             "model",
             "schema",
         )
@@ -157,10 +184,22 @@ class Metrics:
         self.quarantined = gauge("quarantined_schemas", "Grammars in quarantine.")
         self.registry_up = gauge("registry_up", "1 while the registry's store answers.")
 
-    def watch_model(self, model: str, placer: Placer) -> None:
+    def watch_model(self, model: str, placer: Placer, queue: FairQueue[Any]) -> None:
+        self.queue_requests.labels(model).set_function(lambda: len(queue))
+        self.queue_bytes.labels(model).set_function(lambda: queue.bytes)
+        self.resumed.labels(model)
         self.index_blocks.labels(model).set_function(lambda: len(placer.index))
         replicas = placer.replicas.values()
         self.serving.labels(model).set_function(lambda: sum(r.usable for r in replicas))
+
+    def of_tenant(self, name: str, is_stranger: bool) -> "TenantMetrics":
+        """A stranger's name comes from a request, so few of them get series."""
+        most = _MOST_STRANGER_LABELS if is_stranger else _MOST_TENANT_LABELS
+        if name not in self.tenants and len(self.tenants) >= most:
+            name = OTHER
+        if name not in self.tenants:
+            self.tenants[name] = TenantMetrics(self, name)
+        return self.tenants[name]
 
     def count_schema(self, model: str, schema: str) -> None:
         self.schema_uses.labels(model, self._schema_label(schema)).inc()
@@ -177,7 +216,7 @@ class Metrics:
     def _schema_label(self, schema: str) -> str:
         if len(self._schema_labels) <= _MOST_SCHEMA_LABELS:
             self._schema_labels.add(schema)
-        return schema if schema in self._schema_labels else _OTHER
+        return schema if schema in self._schema_labels else OTHER
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return self._listed(Counter(f"stoker_{name}", text, labels, registry=None), labels)
@@ -198,6 +237,23 @@ class Metrics:
 def children(metric: M, labels: Iterable[str]) -> Callable[..., M]:
     """`metric.labels` with some labels given, at a tenth of the cost of each call."""
     return cache(lambda *more: metric.labels(*labels, *more))
+
+
+class TenantMetrics:
+    """A tenant has no series until it has sent a request."""
+
+    def __init__(self, metrics: Metrics, name: str) -> None:
+        self.name = name
+        self.requests = children(metrics.tenant_requests, [name])
+        self.tokens = children(metrics.tenant_tokens, [name])
+        self.first_token = children(metrics.tenant_first_token, [name])
+        self.waiting = children(metrics.tenant_waiting, [name])
+
+    def count_tokens(self, usage: Usage) -> None:
+        cached = min(usage.cached or 0, usage.prompt)
+        self.tokens("cached").inc(cached)
+        self.tokens("uncached").inc(usage.prompt - cached)
+        self.tokens("answer").inc(usage.answer)
 
 
 class ReplicaMetrics:

@@ -18,6 +18,7 @@ from stoker.gossip import CatchUp, Memory, Message, News, ReplicaId, Warmed
 from stoker.prompts.blocks import Key
 from stoker.tasks import wait_for
 from stoker_router.fleet import Fleet
+from stoker_router.tenancy.tenants import Tenants
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,8 @@ class _Peer:
 
 
 class Peers:
-    def __init__(self, redis: Redis, fleet: Fleet) -> None:
+    def __init__(self, redis: Redis, fleet: Fleet, tenants: Tenants) -> None:
+        self._tenants = tenants
         self._redis = redis
         self._fleet = fleet
         self._name = os.urandom(8).hex()
@@ -70,6 +72,7 @@ class Peers:
                         await self._redis.ping()
                     log.info("sharing placements through Redis")
                     warned = False
+                    self._tenants.take_spending()  # old spending would count as new
                     async with asyncio.TaskGroup() as group:
                         group.create_task(self._speak())
                         group.create_task(self._answer_askers())
@@ -112,7 +115,7 @@ class Peers:
         else:
             loads = {replica: load for replica, load in loads.items() if sent.get(replica) != load}
         placed, self._unsent = self._unsent, []
-        return News(self._name, placed, loads, is_heartbeat)
+        return News(self._name, placed, loads, is_heartbeat, self._tenants.take_spending())
 
     async def _hear(self, data: bytes) -> None:
         try:
@@ -141,6 +144,7 @@ class Peers:
         touched = news.loads.keys() | (peer.loads.keys() if news.is_heartbeat else set())
         peer.loads = news.loads if news.is_heartbeat else peer.loads | news.loads
         self._sum_loads(touched)
+        self._tenants.hear_of_spending(news.spent)
         for (model, replica), key in news.placed:
             if (pool := self._fleet.pools.get(model)) and key.path():
                 pool.placer.hear_of(replica, key)
@@ -153,7 +157,9 @@ class Peers:
         for model, name in replicas:
             if pool := self._fleet.pools.get(model):
                 loads = [peer.loads.get((model, name), (0, 0)) for peer in self._peers.values()]
-                pool.placer.set_peer_load(name, sum(a for a, _ in loads), sum(q for _, q in loads))
+                active, queued = sum(a for a, _ in loads), sum(q for _, q in loads)
+                pool.placer.set_peer_load(name, active, queued, monotonic())
+                pool.gate.routers = 1 + len(self._peers)
 
     async def _answer_askers(self) -> None:
         while True:

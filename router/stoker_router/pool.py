@@ -5,13 +5,16 @@ import logging
 import sys
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import Any
 
+from stoker.admission.gate import Gate
 from stoker.errors import StokerError
 from stoker.gossip import Warmed
 from stoker.hot.store import scope_of
 from stoker.placement.mirror import CacheMirror
 from stoker.placement.placer import Placer, Replica
 from stoker.prompts.loading import ModelFiles
+from stoker.recent import Recent
 from stoker.tasks import Tasks, in_daemon_thread
 from stoker.wire.reports import ServerInfo
 from stoker_router.keyers import Keyers
@@ -41,19 +44,16 @@ class Target:
     mirror: CacheMirror | None = None
     follower: asyncio.Task[None] | None = None
     #: The engine remembers a grammar that it could not compile, and fails it at once from then on.
-    failed_grammars: dict[str, None] = field(default_factory=dict)
+    failed_grammars: Recent[str] = field(default_factory=lambda: Recent(_MOST_GRAMMARS))
     #: The grammars that it has been seen to serve, or has been warmed with.
-    grammars: dict[str, None] = field(default_factory=dict)
+    grammars: Recent[str] = field(default_factory=lambda: Recent(_MOST_GRAMMARS))
     warmed_prefixes: set[int] = field(default_factory=set)
 
     def note_compiled(self, digest: str) -> bool:
         """Returns whether that was known."""
-        if digest in self.grammars:
-            return True
-        if len(self.grammars) >= _MOST_GRAMMARS:
-            del self.grammars[next(iter(self.grammars))]
-        self.grammars[sys.intern(digest)] = None
-        return False
+        was_known = digest in self.grammars
+        self.grammars.add(sys.intern(digest))
+        return was_known
 
 
 class Pool:
@@ -68,6 +68,7 @@ class Pool:
         self.model = identity.info.served_model_name
         self.identity = identity
         self.placer = Placer(settings.policy, settings.max_index_blocks)
+        self.gate: Gate[Any] = Gate(self.placer)
         self.account = Account(self.model, metrics, settings.max_index_blocks, monotonic())
         self.placer.index.on_loss = self.account.history.lose
         self.keyer = ModelFiles().keyer()
@@ -87,17 +88,18 @@ class Pool:
         self._warmed = warmed
         self._keyed_like = identity.info
         self._loading = self._tasks.start(self._load_keyer(identity.info))
-        metrics.watch_model(self.model, self.placer)
+        metrics.watch_model(self.model, self.placer, self.gate.queue)
 
     def tend(self, seconds: float) -> None:
         """Call every `seconds`."""
         self.placer.learn()
         self.account.turn(monotonic())
         self.empty_for = 0 if self.targets else self.empty_for + seconds
-        in_flight = dict.fromkeys(self._demand, 0)
+        in_flight = dict.fromkeys(self._demand, 0.0)
+        waiting = len(self.gate.queue) / max(len(self.targets), 1)
         for target in self.targets.values():
             group = target.worker.group
-            in_flight[group] = in_flight.get(group, 0) + target.replica.own_active
+            in_flight[group] = in_flight.get(group, 0) + target.replica.own_active + waiting
         for group, now in in_flight.items():
             before = self._demand.get(group, 0.0)
             self._demand[group] = before + (now - before) * min(seconds / _DEMAND_SECONDS, 1)

@@ -13,6 +13,7 @@ from stoker.registry.service import Registry
 from stoker.service import binding, measure_lag, serving
 from stoker.tasks import Tasks
 from stoker_router.admin import Admin
+from stoker_router.admission import Admission
 from stoker_router.constrain import Constraints
 from stoker_router.dispatch import Dispatcher
 from stoker_router.fleet import Fleet
@@ -24,8 +25,10 @@ from stoker_router.metrics import Metrics
 from stoker_router.observe.observer import Observer
 from stoker_router.observe.status import status_of
 from stoker_router.peers import Peers
+from stoker_router.retries import Retries
 from stoker_router.routes import ClientRoutes
 from stoker_router.settings import Settings
+from stoker_router.tenancy.tenants import Tenants
 
 
 class Router:
@@ -34,10 +37,11 @@ class Router:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.metrics = Metrics()
+        self._tenants = tenants = Tenants(settings, self.metrics)
         self.fleet = Fleet(settings, self.metrics, Keyers(settings))
         self.port = self.admin_port = 0
         self._redis = connect(settings.redis_url) if settings.redis_url else None
-        self.peers = Peers(self._redis, self.fleet) if self._redis else None
+        self.peers = Peers(self._redis, self.fleet, tenants) if self._redis else None
         self._intake = Intake(settings, self.fleet)
         self._tasks = Tasks()
         self.registry = registry = Registry.open(
@@ -52,11 +56,19 @@ class Router:
         if self._redis and settings.learn:
             self._learner = Learner(HotStore(self._redis), settings)
         self._observer = Observer(settings, self.metrics, self._learner, self._tasks)
+        admission, retries = Admission(settings, self.metrics), Retries(settings.retry_max_retries)
         dispatcher = Dispatcher(
-            self.fleet, settings.retry_max_retries, self.peers, grammars, self._observer
+            self.fleet, admission, retries, self.peers, grammars, self._observer
         )
         self.front = ClientRoutes(
-            settings, self.fleet, self._intake, dispatcher, self.metrics, registry, constraints
+            settings,
+            tenants,
+            self.fleet,
+            self._intake,
+            dispatcher,
+            self.metrics,
+            registry,
+            constraints,
         ).front
         self._admin = Admin(
             settings, self.metrics, self._is_ready, registry, grammars, self._status
@@ -80,6 +92,8 @@ class Router:
             parts.push_async_callback(self._tasks.stop)
             self._tasks.start(self.registry.copy.follow())
             self._tasks.start(measure_lag(self.metrics.loop_lag))
+            if self.settings.keys_file:
+                self._tasks.start(self._tenants.follow_file())
             if self._learner:
                 self._tasks.start(self._learner.save_forever())
             if self.settings.service_discovery:

@@ -52,7 +52,11 @@ class Settings:
     api_key: str | None = flag(
         None, "sent to the engines; clients need it too, unless they have their own", "KEY"
     )
-    client_key: tuple[str, ...] = flag((), "keys that clients may use", "KEY")
+    client_key: tuple[str, ...] = flag((), "keys that clients may use; each is a tenant", "KEY")
+    keys_file: str | None = flag(
+        None, "tenants with their keys and limits, or one key on each line; it is reloaded", "FILE"
+    )
+    isolate_tenants: bool = flag(False, "give each tenant a cache of its own", "")
     admin_token: str | None = flag(None, "for registry writes; needed off loopback", "KEY")
     max_schema_size: int = flag(
         MAX_BYTES, "largest schema or prefix", "BYTES", least=1, most=8 * 2**20
@@ -61,7 +65,12 @@ class Settings:
     max_index_blocks: int = flag(
         DEFAULT_MAX_BLOCKS, "cap on each model's cache index, about 200 bytes a block", "N", least=1
     )
-    retry_max_retries: int = flag(2, "other replicas to try before any output", "N")
+    queue_timeout_secs: float = flag(
+        60.0, "longest wait for room on a replica", "SECONDS", least=0.01
+    )
+    max_queue_size: int = flag(64 * 2**20, "of the requests that wait", "BYTES", least=1)
+    disable_queue: bool = flag(False, "send each request at once, to wait in the engine", "")
+    retry_max_retries: int = flag(2, "more tries of a request, or of the rest of a stream", "N")
     request_timeout_secs: float = flag(
         1800.0, "longest wait for the first output or a whole answer", "SECONDS", least=0.01
     )
@@ -86,6 +95,10 @@ class Settings:
     otlp_traces_endpoint: str | None = flag(None, "send traces there, by OTLP over HTTP", "URL")
     trace_ratio: float = flag(0.01, "of requests whose caller has not decided", "X", most=1)
     sentry_dsn: str | None = flag(None, "report Stoker's own faults to Sentry", "URL")
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_key or self.client_key or self.keys_file)
 
     def __post_init__(self) -> None:
         if bool(self.worker_urls) == self.service_discovery:

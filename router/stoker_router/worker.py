@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 import orjson
 
-from stoker.wire.reports import Loads, RankLoad, ServerInfo
+from stoker.wire.reports import IS_BUSY, Loads, RankLoad, ServerInfo
 from stoker_router.exchange import Exchange
 from stoker_router.upstream import Upstream, UpstreamError
 
@@ -71,6 +71,12 @@ class Worker:
         status, _ = await self.upstream.fetch(b"GET", b"/ready", self.credentials)
         return status < 500
 
+    async def answers(self) -> bool:
+        with suppress(UpstreamError, TimeoutError):
+            async with asyncio.timeout(1):
+                return await self.is_ready()
+        return False
+
     async def loads(self) -> list[RankLoad]:
         return (await self._get(b"/v1/loads", Loads)).loads
 
@@ -81,7 +87,7 @@ class Worker:
             status, answer = await self._post(b"/encode" if embeds else b"/generate", _ONE_TOKEN)
         except UpstreamError:
             return False
-        return status < 500 or b"queue is full" in answer
+        return status < 500 or bool(IS_BUSY.search(answer.decode(errors="replace")))
 
     async def tokenize(self, request: dict[str, Any]) -> list[int] | None:
         with suppress(UpstreamError, TimeoutError, msgspec.MsgspecError, OverflowError):

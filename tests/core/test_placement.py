@@ -61,7 +61,7 @@ def test_a_hot_prompt_spills_in_a_stable_order_but_only_under_load():
     def hold_open(placer):
         names = []
         for _ in range(64):
-            placer.first_token(placement := placer.place(key((1, 2000)), 0))
+            placer.first_token(placement := placer.place(key((1, 2000)), 0), 0)
             names.append(placement.replica.name)
         return names
 
@@ -106,7 +106,7 @@ def test_a_new_replica_gets_new_chats_but_is_not_flooded_and_old_chats_stay():
     placer = fleet()
     homes = [serve(placer, turn(chat, 2)) for chat in range(100)]
     for chat in range(100, 140):
-        placer.first_token(placer.place(turn(chat, 0), 0))
+        placer.first_token(placer.place(turn(chat, 0), 0), 0)
     placer.add("e", 10**7)
     assert [serve(placer, turn(chat, 3)) for chat in range(100)] == homes
     new = [placer.place(turn(chat, 0), 0).replica.name for chat in range(200, 260)]

@@ -113,7 +113,7 @@ async def test_the_engines_refusal_of_a_stream_passes_as_it_is(bed):
 @pytest.mark.parametrize("path", STREAMING_PATHS)
 @pytest.mark.parametrize("fault", ["cut_after", "fail_after"])
 async def test_a_failure_after_output_is_an_error_event_and_nothing_is_repeated(bed, path, fault):
-    served, *replicas = await bed.fleet(2)
+    served, *replicas = await bed.fleet(2, retry_max_retries=0 if fault == "cut_after" else 2)
     for replica in replicas:
         setattr(replica.faults, fault, 1)
     reply = await served.post(request_for(path, tokens=5000, stream=True), path)

@@ -11,6 +11,7 @@ from redis.exceptions import RedisError
 from xxhash import xxh3_64_hexdigest
 
 from stoker.hot.items import Heat, Item
+from stoker.redis import execute
 from stoker.registry.store import UnavailableError
 from stoker.wire.reports import ServerInfo
 
@@ -97,6 +98,6 @@ class HotStore:
         keys = [f"stoker:hot:v1:{scope}:{part}" for part in ("items", "heat", "expiry")]
         try:
             async with asyncio.timeout(3):
-                return await self._redis.eval(script, len(keys), *keys, *words)
+                return await execute(self._redis, "EVAL", script, len(keys), *keys, *words)
         except (RedisError, OSError) as error:
             raise UnavailableError(f"Redis is away ({type(error).__name__})") from None

@@ -5,10 +5,12 @@ objects with values that are newer than they are.
 """
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from time import monotonic
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -19,21 +21,24 @@ from kubernetes.aio.config import incluster_config, kube_config
 
 from stoker.errors import StokerError, first_line
 
-_CALL_SECONDS = 10
+_CALL_SECONDS = _SECONDS_BETWEEN_LOGINS = 10
 
 
 class KubeError(StokerError):
     """`status` is 0 when the API server gave no answer."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, retry_after: str = "") -> None:
         super().__init__(message)
         self.status = status
+        #: The seconds that the server asks to be left alone for.
+        self.retry_after = min(int(retry_after), 60) if retry_after.isdecimal() else 0
 
 
 class Kube:
     def __init__(self, client: ApiClient, namespace: str) -> None:
         self.namespace = namespace
         self._client = client
+        self._logged_in_at = -math.inf
 
     @classmethod
     async def connect(cls, namespace: str | None) -> Self:
@@ -97,10 +102,23 @@ class Kube:
             answer = await self._client.call_api(*request[:3], body, _request_timeout=limit)
             async with answer.response as response:
                 if response.status >= 300:
-                    raise KubeError(response.status, _refusal(response.status, await answer.read()))  # type: ignore[no-untyped-call]
+                    refusal = _refusal(response.status, await response.read())
+                    if response.status == 401:
+                        await self._log_in_again()
+                    advice = response.headers.get("retry-after", "")
+                    raise KubeError(response.status, refusal, advice)
                 yield response
         except (aiohttp.ClientError, OSError) as error:
             raise KubeError(0, f"the API server is away ({type(error).__name__})") from None
+
+    async def _log_in_again(self) -> None:
+        """The client copies a kubeconfig's token once, and one from a plugin expires."""
+        if monotonic() - self._logged_in_at > _SECONDS_BETWEEN_LOGINS:
+            self._logged_in_at = monotonic()
+            with suppress(StokerError):
+                fresh, _ = await asyncio.to_thread(_log_in)
+                self._client.configuration.api_key = fresh.configuration.api_key
+                await fresh.close()  # type: ignore[no-untyped-call]
 
 
 def _refusal(status: int, body: bytes) -> str:

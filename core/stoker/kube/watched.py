@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 #: Nothing that a lost or silent watch misses stays unknown for longer.
 RELIST_SECONDS = 30
+_LONGEST_PAUSE_SECONDS = 8
 
 
 class _Meta(msgspec.Struct, rename="camel"):
@@ -26,6 +27,10 @@ class _Meta(msgspec.Struct, rename="camel"):
 class _Object(msgspec.Struct):
     metadata: _Meta
     items: list[msgspec.Raw] = []
+
+
+class _Status(msgspec.Struct):
+    code: int = 0
 
 
 class _Event(msgspec.Struct):
@@ -48,16 +53,17 @@ class Watched(Generic[T]):
         self._read = read
 
     async def follow(self) -> None:
-        problem = None
+        problem, pause = None, 1.0
         while True:
             try:
-                version = await self._list()
-                problem = None
-                await self._watch(version)
+                await self._watch(await self._list())
+                problem, pause = None, 1.0
             except (KubeError, msgspec.DecodeError) as error:
                 if str(error) != problem:
                     log.warning("watching %s: %s", self._path, problem := str(error))
-                await asyncio.sleep(random.uniform(0.5, 1.5))
+                asked = error.retry_after if isinstance(error, KubeError) else 0
+                await asyncio.sleep(asked + pause * random.uniform(0.5, 1))
+                pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
             await asyncio.sleep(0.2)  # a proxy may end every watch at once
 
     async def _list(self) -> str:
@@ -77,16 +83,21 @@ class Watched(Generic[T]):
 
     async def _watch(self, version: str) -> None:
         query = self._query | {"resourceVersion": version}
-        is_current = True
+        failure = None
         async for line in self._kube.watch(self._path, query, RELIST_SECONDS):
             event = msgspec.json.decode(line, type=_Event)
             # An error, such as 410 for a version that is too old, is the stream's last event.
-            is_current = is_current and event.type != "ERROR"
-            if is_current and event.type == "DELETED":
+            if failure is not None:
+                continue
+            if event.type == "ERROR":
+                failure = msgspec.json.decode(event.object, type=_Status).code
+            elif event.type == "DELETED":
                 self.items.pop(_name_of(event.object), None)
-            elif is_current:
+            else:
                 self.items[_name_of(event.object)] = self._read(event.object)
             self.on_change()
+        if failure is not None and failure != 410:
+            raise KubeError(failure, f"the API server ended the watch with {failure}")
 
 
 def _name_of(raw: msgspec.Raw) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple, TypeVar
 
-from stoker.placement.speeds import Rates
+from stoker.placement.speeds import UNLIMITED, Rates
 
 T = TypeVar("T")
 
@@ -42,12 +42,14 @@ class Candidate(NamedTuple):
     is_home: bool
     active: int
     #: Uncached prompt tokens waiting there.
-    queued: int
+    queued: float
     #: How many times longer than a typical replica it takes.
     slowness: float = 1.0
     #: How recently used the tokens are that this request would evict there: 1 is typical, 2 is
     #: half as old, and 0 means that there is room.
     pressure: float = 0.0
+    #: How many requests it can run at once.
+    slots: int = UNLIMITED
 
 
 class Conditions(NamedTuple):
@@ -80,10 +82,13 @@ def choose(
         waste = _WASTE * (most_cached - cached)
         if waste >= lowest:
             break
-        for candidate, is_home, active, queued, slowness, pressure in members(cached, group):
+        for candidate, is_home, active, queued, slowness, pressure, slots in members(cached, group):
             prefill = miss * (1 + _STALL * active) * (1 if is_home else away)
             thrashing = _THRASHING * cached * max(pressure - _THRASHING_PRESSURE, 0)
             eviction = reuse * (_EVICTION * miss * pressure + thrashing)
+            if active >= slots:  # it waits for others to end
+                turn = answer * (rates.base / slots + rates.step) * rates.prefill
+                prefill += (active - slots + 1) * turn
             cost = (queued + prefill + decode * active) * slowness + eviction + waste
             if cost < lowest:
                 lowest, name = cost, candidate

@@ -10,13 +10,15 @@ from stoker.placement.choice import Candidate, Conditions, Policy, Reason, choos
 from stoker.placement.homes import find_homes, slot_of
 from stoker.placement.index import DEFAULT_MAX_BLOCKS, CacheIndex
 from stoker.placement.shares import Shares
-from stoker.placement.speeds import Meter, fleet_speeds
+from stoker.placement.speeds import UNLIMITED, Meter, fleet_speeds, slots_of
 from stoker.prompts.blocks import Key, depth_of, tokens_in
 from stoker.wire.reports import RankLoad
 from stoker.wire.usage import Usage
 
+EVERY_REPLICA = -1
 _SHORTLIST = 8
 _SLACK_TOKENS = 128
+_OVERDUE_AFTER, _OVERDUE_SLACK_SECONDS = 1.25, 0.05
 _BY_LOAD = attrgetter("active")
 
 
@@ -34,9 +36,26 @@ class Replica:
     own_queued: int = 0
     #: Requests in the replica's last report that no router has told us of.
     unseen_active: int = 0
+    #: The part of `own_queued` that has had ample time for its prefill.
+    overdue: int = 0
+    #: When its queue last moved, or began.
+    moved_at: float = 0.0
+    #: How many requests it can run at once.
+    slots: int = UNLIMITED
+    #: How many reports in a row have shown requests waiting in the engine.
+    reports_with_queue: int = 0
     slowness: float = 1.0
     reports_evictions: bool = False
     meter: Meter = field(default_factory=Meter)
+
+    @property
+    def spare_slots(self) -> int:
+        """What a flood leaves free for other tenants."""
+        return (self.slots + 16) // 32
+
+    @property
+    def is_queueing(self) -> bool:
+        return self.reports_with_queue > 1
 
     def add_load(self, active: int, queued: int) -> None:
         self.active += active
@@ -59,6 +78,9 @@ class Placement:
     #: The most that any replica in service holds, and any that is out of service.
     most_held: int = 0
     stranded: int = 0
+    #: Whether its first token will be seen, and whether that is late.
+    streams: bool = True
+    is_overdue: bool = False
 
 
 class Placer:
@@ -77,6 +99,10 @@ class Placer:
         self._reported = self._known = 0.0
         self._turns = count()
         self._prefills: list[tuple[float, int, Placement]] = []
+
+    @property
+    def serving(self) -> Collection[Replica]:
+        return self._usable.values()
 
     def add(self, name: str, capacity: int) -> Replica:
         slot = slot_of(name)
@@ -103,23 +129,30 @@ class Placer:
         answer_limit: int | None = None,
         streams: bool = True,
         avoid: Collection[str] = (),
+        among: int = EVERY_REPLICA,
+        keeps_spare: bool = False,
     ) -> Placement | None:
-        """Choose a replica and book the request on it. Every placement must be finished."""
-        while self._prefills and self._prefills[0][0] <= now:
-            self.first_token(heapq.heappop(self._prefills)[2])
+        """Choose a replica and book the request on it. Every placement must be finished.
+
+        `among` has the bits of the replicas to keep to, unless they are all to be avoided.
+        """
+        self.advance(now)
         usable, bits = self._usable, self._usable_bits
         if avoid:
             usable = {slot: r for slot, r in usable.items() if r.name not in avoid}
             bits = sum(replica.bit for replica in usable.values())
         if not usable:
             return None
+        among = among & bits or bits
         turn = next(self._turns)
         predicted = last_use = most_held = stranded = 0
         opens = False
         if key and self.policy is Policy.PREFIX:
             answer = self._answer if answer_limit is None else min(self._answer, answer_limit)
             path = key.path()
-            replica, reason, predicted, most_held = self._by_prefix(key, path, answer, usable, bits)
+            replica, reason, predicted, most_held = self._by_prefix(
+                key, path, answer, usable, bits, among, keeps_spare, now
+            )
             if idle := self._all_bits ^ bits:
                 stranded = self.index.match(key, idle)[0][0]
             if depth := depth_of(predicted):
@@ -128,31 +161,72 @@ class Placer:
             self.index.record(replica.bit, key)
             opens = not avoid and self.shares.observe(path, key.tokens)
         else:
-            replica, reason = self._without_key(list(usable.values()), turn)
+            replica, reason = self._without_key([r for r in usable.values() if r.bit & among], turn)
         queued = key.tokens - predicted if key else 0
         placement = Placement(
-            replica, reason, predicted, queued, last_use, opens, most_held, stranded
+            replica, reason, predicted, queued, last_use, opens, most_held, stranded, streams
         )
+        if not replica.queued:
+            replica.moved_at = now
         replica.add_load(1, placement.queued)
-        if not streams and placement.queued:
-            # No first token will be seen, so the clock says when its prefill is over.
-            due = now + replica.queued * replica.slowness / self.conditions.rates.prefill
-            heapq.heappush(self._prefills, (due, turn, placement))
+        if placement.queued:
+            seconds = replica.queued * replica.slowness / self.conditions.rates.prefill
+            if streams:
+                seconds = _OVERDUE_AFTER * seconds + _OVERDUE_SLACK_SECONDS
+            heapq.heappush(self._prefills, (now + seconds, turn, placement))
         return placement
+
+    def advance(self, now: float) -> None:
+        while self._prefills and self._prefills[0][0] <= now:
+            due, _, placement = heapq.heappop(self._prefills)
+            if placement.streams:
+                placement.is_overdue = True
+                placement.replica.overdue += placement.queued
+            else:  # no first token will be seen, so the clock says when its prefill is over
+                self.first_token(placement, due)
+
+    def backlog(self, replica: Replica, now: float) -> float:
+        """The seconds of prefill that it still has to do."""
+        pace = replica.slowness / self.conditions.rates.prefill
+        if replica.is_queueing:
+            return replica.queued * pace
+        # What is overdue while the engine has no queue waits for something else, like a grammar.
+        return max((replica.queued - replica.overdue) * pace - (now - replica.moved_at), 0)
+
+    def loss_among(self, key: Key | None, bits: int) -> int:
+        """The cached tokens that a request would lose by keeping to these replicas."""
+        if key is None or not bits or bits == self._usable_bits:
+            return 0
+        matches = self.index.match(key, self._usable_bits)
+        return matches[0][0] - next(held for held, group in matches if group & bits)
+
+    def work_of(self, key: Key | None) -> float:
+        """The tokens that a request is expected to compute: the uncached ones, and an answer."""
+        if key is None or not self._usable_bits:
+            return self._answer
+        return key.tokens - self.index.match(key, self._usable_bits)[0][0] + self._answer
 
     def pin(self, name: str) -> Placement:
         """Book a request that only this replica can answer."""
         self.replicas[name].add_load(1, 0)
         return Placement(self.replicas[name], Reason.PINNED, 0, 0)
 
-    def first_token(self, placement: Placement) -> None:
+    def first_token(self, placement: Placement, now: float) -> None:
+        if placement.queued:
+            placement.replica.moved_at = now
+            self._unqueue(placement)
+
+    def _unqueue(self, placement: Placement) -> None:
         placement.replica.add_load(0, -placement.queued)
+        if placement.is_overdue:
+            placement.replica.overdue -= placement.queued
         placement.queued = 0
 
     def finish(self, placement: Placement, usage: Usage | None = None) -> None:
         replica = placement.replica
-        replica.add_load(-1, -placement.queued)
-        placement.queued = 0
+        replica.add_load(-1, 0)
+        if placement.queued:
+            self._unqueue(placement)
         if not replica.active and len(self._prefills) > 1024:
             self._prefills = sorted(entry for entry in self._prefills if entry[2].queued)
         if usage is None:
@@ -171,15 +245,19 @@ class Placer:
         if replica := self.replicas.get(name):
             self.index.record(replica.bit, key)
 
-    def set_peer_load(self, name: str, active: int, queued: int) -> None:
+    def set_peer_load(self, name: str, active: int, queued: int, now: float) -> None:
         """What all other routers together have in flight there."""
         if replica := self.replicas.get(name):
+            if not replica.queued or replica.own_queued + queued < replica.queued:
+                replica.moved_at = now
             replica.active = replica.own_active + active
             replica.queued = replica.own_queued + queued
 
     def take_report(self, name: str, load: RankLoad) -> None:
         replica = self.replicas[name]
         replica.meter.read(load)
+        replica.reports_with_queue = replica.reports_with_queue + 1 if load.num_waiting_reqs else 0
+        replica.slots = slots_of(load, replica.is_queueing)
         reported = load.num_running_reqs + load.num_waiting_reqs
         replica.unseen_active = max(reported - replica.active, 0)
         self._reported += reported
@@ -215,14 +293,24 @@ class Placer:
         return idlest, Reason.LEAST_LOAD if self.policy is Policy.LEAST_LOAD else Reason.UNKEYED
 
     def _by_prefix(
-        self, key: Key, path: list[int], answer: float, usable: Mapping[int, Replica], bits: int
+        self,
+        key: Key,
+        path: list[int],
+        answer: float,
+        usable: Mapping[int, Replica],
+        bits: int,
+        among: int,
+        keeps_spare: bool,
+        now: float,
     ) -> tuple[Replica, Reason, int, int]:
         order, home_count, shared, spread = find_homes(path, self.shares.along(path), usable)
         tiers = matches = self.index.match(key, bits)
         if shared and spread > 1:
             holders = bits if spread == len(order) else sum(usable[s].bit for s in order[:spread])
             tiers = _credited(matches, _tokens_on_path(key, shared), holders)
-        homes = order[:home_count]
+        if among != bits:
+            tiers = [(cached, group & among) for cached, group in tiers if group & among]
+        homes, prefill = order[:home_count], self.conditions.rates.prefill
         unseen, pressure = self.conditions.unseen, self.index.pressure
 
         def members(cached: int, group: int) -> list[Candidate]:
@@ -231,9 +319,10 @@ class Placer:
                     replica.name,
                     replica.slot in homes,
                     replica.active + (replica.unseen_active if unseen else 0),
-                    replica.queued,
+                    self.backlog(replica, now) * prefill / replica.slowness,
                     replica.slowness,
                     pressure(replica.bit, key.tokens - cached),
+                    replica.slots - replica.spare_slots if keeps_spare else replica.slots,
                 )
                 for replica in _shortlist(order, usable, group)
             ]

@@ -11,6 +11,8 @@ from stoker.wire.reports import RankLoad
 _KEPT_PER_REPORT = 0.97
 _FEWEST_STEPS = 20
 _SAME_SPEED = 1.3
+_NEARLY_FULL, _FULL, _GROWTH = 0.8, 0.98, 1.25
+UNLIMITED = 2**30
 
 
 class Rates(NamedTuple):
@@ -18,6 +20,7 @@ class Rates(NamedTuple):
 
     prefill: float = 20_000.0  # tokens a second
     step: float = 1e-4  # seconds that one more request adds to a decode step
+    base: float = 0.01  # seconds of a step for any number of requests
 
 
 @dataclass(slots=True)
@@ -60,7 +63,18 @@ def fleet_speeds(meters: Sequence[Meter]) -> tuple[Rates, list[float]]:
     busy = sum(meter.prefill[1] / slow for meter, slow in zip(meters, slowness, strict=True))
     if tokens > 0 and busy > 0:
         rates = Rates(tokens / busy, rates.step * rates.prefill * busy / tokens)
-    return (rates._replace(step=slope) if lines else rates), slowness
+    return (rates._replace(step=slope, base=base) if lines else rates), slowness
+
+
+def slots_of(load: RankLoad, is_queueing: bool) -> int:
+    """How many requests the replica can run at once. Its memory may allow fewer than its flag."""
+    slots = load.max_running_requests or UNLIMITED
+    usage = load.num_used_tokens / max(load.max_total_num_tokens, 1)
+    # The engine keeps memory back for answers, so it may queue requests well before it is full.
+    if load.num_running_reqs and (usage > _NEARLY_FULL or is_queueing):
+        growth = min(_FULL / usage, _GROWTH) if usage else _GROWTH
+        slots = min(slots, math.ceil(load.num_running_reqs * growth))
+    return slots
 
 
 def _rounded(slowness: float) -> float:

@@ -20,7 +20,7 @@ from stoker.prompts.encoder import Encoder
 from stoker.prompts.messages_api import chat_from_messages
 from stoker.prompts.responses_api import chat_from_responses
 from stoker.prompts.template import ChatTemplate
-from stoker.wire.apis import Shape
+from stoker.wire.apis import UNSALTED, Shape
 
 #: Used when the model's own template is unknown. It keeps everything that a prefix depends on.
 PLAIN_TEMPLATE = (
@@ -111,13 +111,13 @@ class Keyer:
 
 
 def partition_of(shape: Shape, body: dict[str, Any], adapter: str) -> Partition:
-    # The engine drops these fields from a Messages request.
-    if shape is Shape.MESSAGES:
+    if shape is not Shape.MESSAGES:
+        adapter = adapter or _first(body.get("lora_path"))
+    if shape in UNSALTED:
         return Partition(adapter)
     extra_key = _first(body.get("extra_key"))
     if shape is Shape.GENERATE:
         extra_key += "".join(media_placeholder(body[f]) for f in _MEDIA_FIELDS if body.get(f))
-    adapter = adapter or _first(body.get("lora_path"))
     return Partition(adapter, _first(body.get("cache_salt")), extra_key)
 
 

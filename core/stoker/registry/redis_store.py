@@ -13,7 +13,7 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError, ResponseError
 
 from stoker.errors import first_line
-from stoker.redis import disconnect
+from stoker.redis import disconnect, execute
 from stoker.registry.store import Changes, UnavailableError
 
 _KEYS = _RECORDS, _LOG, _HOLD = [
@@ -90,7 +90,7 @@ class RedisStore:
     async def _call(self, *command: object) -> Any:
         try:
             async with asyncio.timeout(_SILENCE_SECONDS):
-                return await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
+                return await execute(self._redis, *command)
         except ResponseError as error:
             raise UnavailableError(f"Redis refuses: {first_line(error)[:200]}") from None
         except (RedisError, OSError) as error:

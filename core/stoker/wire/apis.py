@@ -16,6 +16,10 @@ class Shape(StrEnum):
     EMBEDDING = "embedding"
 
 
+#: The engine drops `cache_salt` and `extra_key` from these.
+UNSALTED = (Shape.MESSAGES, Shape.EMBEDDING)
+
+
 @dataclass(frozen=True, slots=True)
 class Api:
     path: str
@@ -24,6 +28,10 @@ class Api:
     id_field: str | None = "rid"
     #: False for a route that answers without running the model.
     computes: bool = True
+
+    @property
+    def takes_salt(self) -> bool:
+        return self.shape not in UNSALTED
 
 
 CHAT = Api("/v1/chat/completions", Shape.CHAT)

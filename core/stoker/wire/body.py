@@ -35,6 +35,10 @@ class Body:
             raise StokerError("the request body must be a JSON object")
         return cls(raw, fields, _count_containers(fields), strict)
 
+    def change(self, edits: dict[str, Any]) -> None:
+        self.raw = self.edited(edits)
+        self.fields = self.fields | edits
+
     def edited(self, edits: dict[str, Any]) -> bytes:
         """A field that exists is replaced where it stands; a new one goes at the end."""
         if not edits:

@@ -1,8 +1,12 @@
 """What an engine says about itself. Only these fields are kept: `/server_info` holds its keys."""
 
+import re
 from typing import Any
 
 import msgspec
+
+#: What a busy scheduler says when it turns a request away.
+IS_BUSY = re.compile("queue is full|aborted by a higher priority|waiting timeout reached")
 
 
 class KvEventsInfo(msgspec.Struct, frozen=True):
@@ -22,16 +26,26 @@ class ServerInfo(msgspec.Struct, frozen=True):
     default_chat_template_kwargs: dict[str, Any] | None = None
     version: str = ""
     dp_size: int = 1
+    attn_dp_size: int = 1
     page_size: int | None = None
     max_total_num_tokens: int | None = None
     enable_cache_report: bool = False
     is_embedding: bool = False
+    enable_priority_scheduling: bool = False
+    schedule_low_priority_values_first: bool = False
+    incremental_streaming_output: bool = False
+    stream_response_default_include_usage: bool = False
     kv_events: KvEventsInfo | None = None
+
+    @property
+    def ranks(self) -> int:
+        """`--enable-dp-attention` moves the count from the first field to the second."""
+        return self.dp_size * self.attn_dp_size
 
     def replicas(self, worker: str) -> dict[str, int | None]:
         """A replica is one cache: its name, and its rank if the worker has several."""
-        if self.dp_size > 1:
-            return {f"{worker}@{rank}": rank for rank in range(self.dp_size)}
+        if self.ranks > 1:
+            return {f"{worker}@{rank}": rank for rank in range(self.ranks)}
         return {worker: None}
 
 
@@ -44,6 +58,7 @@ class RankLoad(msgspec.Struct, frozen=True):
     num_waiting_uncached_tokens: int = 0
     num_used_tokens: int = 0
     max_total_num_tokens: int = 0
+    max_running_requests: int = 0
     total_prefill_uncached_tokens: int = 0
     total_prefill_busy_us: float = 0
     #: Over decode steps with batch size b and microseconds t: the sums of 1, b, t, b*b and b*t.

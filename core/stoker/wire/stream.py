@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from stoker.wire.apis import Shape
+from stoker.wire.reports import IS_BUSY
 from stoker.wire.usage import Usage, read_usage
 
 _END_OF_EVENT = b"\n\n"
@@ -131,11 +132,8 @@ class StreamScanner:
             case "response.failed" | "error":
                 self.finished = True
                 # The engine calls every failure here a server error, a client's bad schema too.
-                self._fail(
-                    503
-                    if "queue is full" in str(event.get("response", event).get("error"))
-                    else 400
-                )
+                said = str(event.get("response", event).get("error"))
+                self._fail(503 if IS_BUSY.search(said) else 400)
             case kind if kind.endswith(".delta"):
                 self.has_output = True
 

@@ -10,6 +10,7 @@ import tokenizers
 import uvloop
 
 from stoker.prompts.loading import load_model_files
+from stoker_bench.sim.scheduler import Hardware
 from stoker_bench.sim.server import ReplicaConfig, SimulatedReplica
 
 
@@ -19,6 +20,7 @@ def _flags() -> argparse.Namespace:
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=30000)
     parser.add_argument("--dp-size", type=int, default=1)
+    parser.add_argument("--max-running-requests", type=int, default=Hardware().max_running)
     parser.add_argument("--kv-events-config", type=json.loads, default={})
     for name in ("served-model-name", "chat-template", "api-key"):
         parser.add_argument(f"--{name}")
@@ -33,6 +35,7 @@ def _replica(flags: argparse.Namespace) -> SimulatedReplica:
         flags.served_model_name or flags.model_path,
         flags.model_path,
         flags.chat_template,
+        Hardware(max_running=flags.max_running_requests),
         dp_size=flags.dp_size,
         kv_events=bool(events),
         event_ports=tuple(base + rank for base in bases for rank in range(flags.dp_size)),
@@ -45,6 +48,7 @@ def _replica(flags: argparse.Namespace) -> SimulatedReplica:
 async def _serve(replica: SimulatedReplica, host: str, port: int) -> None:
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, replica.reset_connections)
     await replica.start(port, host)
     await stopping.wait()
     # Like the engine: unready at once, and gone when the last request has ended.

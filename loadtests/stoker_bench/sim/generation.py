@@ -1,15 +1,20 @@
 """One request's life on a simulated replica."""
 
 import asyncio
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from zlib import crc32
 
 from aiohttp import web
 
-from stoker.prompts.blocks import unpack
+from stoker.prompts.blocks import TOKEN_BYTES, unpack
+from stoker.prompts.keyer import Keyer
 from stoker.wire.apis import Shape
 from stoker_bench.sim.answers import Answer
 from stoker_bench.sim.rank import Rank
 from stoker_bench.sim.scheduler import Job
+
+_WORDS = [" the", " cache", " is", " warm", " and", " each", " token", " comes", " soon", " again"]
 
 
 @dataclass(slots=True)
@@ -128,6 +133,19 @@ class Generation:
             choice.finish = "abort" if job.aborted else self.finish_reason if job.done else None
             events += self._answer.progress(at, text)
         return events
+
+
+def filler_words(keyer: Keyer) -> list[tuple[bytes, str]]:
+    return [(keyer.encoder.encode(word)[:TOKEN_BYTES], word) for word in _WORDS]
+
+
+def filler(prompt: bytes, words: Sequence[tuple[bytes, str]]) -> Iterator[tuple[bytes, str]]:
+    """Like greedy decoding, each word follows from all the tokens before it."""
+    state = crc32(prompt)
+    while True:
+        word = words[state % len(words)]
+        state = crc32(word[0], state)
+        yield word
 
 
 def fault_message(status: int) -> str:

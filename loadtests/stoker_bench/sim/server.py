@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-import random
 import socket
 import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,11 +21,10 @@ from stoker.prompts.keyer import Keyer
 from stoker.wire.apis import APIS, CHAT, COMPLETIONS, Api, Shape, answer_limit
 from stoker_bench.processes import free_ports
 from stoker_bench.sim.answers import Answer, Choice, error_body
-from stoker_bench.sim.generation import Faults, Generation, fault_message
+from stoker_bench.sim.generation import Faults, Generation, fault_message, filler, filler_words
 from stoker_bench.sim.rank import Publisher, Rank
 from stoker_bench.sim.scheduler import Hardware
 
-_WORDS = [" the", " cache", " is", " warm", " and", " each", " token", " comes", " soon", " again"]
 _DEFAULT_ANSWER_TOKENS = 16
 
 
@@ -46,6 +44,8 @@ class ReplicaConfig:
     cache_report: bool = True
     api_key: str | None = None
     keep_alive_secs: float = 5.0
+    #: More fields for `/server_info`. They change nothing else.
+    server_info: dict[str, Any] = field(default_factory=dict)
     #: How many requests to keep in `received`, for a test to look at.
     remember: int = 0
 
@@ -75,7 +75,7 @@ class SimulatedReplica:
         #: Stands in for a readiness gate: only warming is told that the replica is ready.
         self.is_gated = False
         self._keyer = keyer
-        self._words = [(keyer.encoder.encode(word)[:TOKEN_BYTES], word) for word in _WORDS]
+        self._words = filler_words(keyer)
         self._responses: dict[str, dict[str, Any]] = {}
         self._turns = count()
         self._event_ports = list(config.event_ports)
@@ -125,15 +125,18 @@ class SimulatedReplica:
             return
         for site in self._runner.sites:
             await site.stop()
-        for connection in self._runner.server.connections if self._runner.server else ():
-            if connection.transport:
-                connection.transport.abort()
+        self.reset_connections()
         await self._runner.cleanup()
         for rank in self.ranks:
             rank.close()
         if self._zmq:
             self._zmq.term()
         self.ranks, self._zmq = [], None
+
+    def reset_connections(self) -> None:
+        for connection in self._runner.server.connections if self._runner.server else ():
+            if connection.transport:
+                connection.transport.abort()
 
     def resume(self) -> None:
         self.faults.pause_after = None
@@ -204,6 +207,7 @@ class SimulatedReplica:
                 "kv_events": events,
                 "version": "0.5.23",
             }
+            | config.server_info
         )
 
     async def _model_info(self, request: web.Request) -> web.Response:
@@ -228,10 +232,8 @@ class SimulatedReplica:
             loads.append(
                 msgspec.structs.asdict(load)
                 | {
-                    "num_used_tokens": used,
                     "num_total_tokens": used + load.num_waiting_uncached_tokens,
                     "token_usage": used / load.max_total_num_tokens,
-                    "max_running_requests": scheduler.hardware.max_running,
                     "gen_throughput": scheduler.decode_throughput,
                     "cache_hit_rate": 0.0,
                     "utilization": 0.0,
@@ -329,7 +331,7 @@ class SimulatedReplica:
             length = (
                 _DEFAULT_ANSWER_TOKENS if limit is None else min(limit, self.config.context_tokens)
             )
-            script = random.Random(prompts[0][-256:]).choices(self._words, k=length)
+            script = list(islice(filler(prompts[0], self._words), length))
             limit = length
         rank = self._rank_for(api, request, body)
         generation = Generation(rank, answer, prompts, script[:limit])
@@ -341,7 +343,7 @@ class SimulatedReplica:
                 raise ValueError(
                     f"The input ({job.prompt_tokens} tokens) does not fit the context."
                 )
-            if api.shape is not Shape.MESSAGES:
+            if api.takes_salt:
                 job.namespace = body.get("cache_salt") or "", body.get("extra_key") or ""
         return answer, generation
 

@@ -62,6 +62,8 @@ class Request:
     api: Api = CHAT
     has_tools: bool = False
     salt: str = ""
+    #: Sent as the bearer token, which makes it a tenant.
+    tenant: str = ""
 
     def body(self, model: str) -> dict[str, Any]:
         body = self.prompt() | {"model": model, "stream": True}

@@ -9,7 +9,7 @@ class Canary:
     def __init__(self, engine: Engine, info: ServerInfo) -> None:
         self._engine = engine
         self._body = generate([1] * ((info.page_size or 1) + 1)) | {"cache_salt": "stoker-canary"}
-        self._rank = 0 if info.dp_size > 1 else None
+        self._rank = 0 if info.ranks > 1 else None
         self._load = RankLoad()
 
     async def is_there(self) -> bool:

@@ -14,8 +14,8 @@ from stoker_operator.warming.engine import GoneError, UnfitError
 
 #: A deletion or an eviction shows in the pod by then.
 BLAME_SECONDS = 2.0
-# The engine gives up on a grammar after 50 s.
-_TRIAL_SECONDS = 90
+# The engine gives up on a grammar after 10,000 steps: 50 s when it is idle, and minutes under load.
+_TRIAL_SECONDS = 540
 _MOST_PROVEN = 200_000
 
 

@@ -42,6 +42,8 @@ class Observer:
             self._metrics.count_schema(call.pool.model, call.constraint.name)
             if not target.note_compiled(call.constraint.digest):
                 target.metrics.cold_grammars.inc()
+        if call.is_continuation:
+            return
         try:
             if self._learner:
                 self._learner.served(call, attempt.placement)
@@ -56,7 +58,15 @@ class Observer:
             account.total_time(call.kind).observe(now - call.arrived)
             if first and usage and usage.answer > 1:
                 account.inter_token(call.kind).observe((now - first) / (usage.answer - 1))
+        if call.is_continuation:
+            first = None  # the client had its first token long ago
+        if not retried:
+            tenant = call.tenant.metrics
+            tenant.requests("ok" if outcome < 400 else "left" if outcome == 499 else "failed").inc()
+            if first and outcome < 400:
+                tenant.first_token().observe(first - call.arrived)
         if usage:
+            call.tenant.metrics.count_tokens(usage)
             self._count_causes(attempt, usage)
         # A replica that has left has taken its series with it.
         if call.pool.targets.get(target.replica.name) is target:
@@ -107,6 +117,7 @@ def _fields(
     fields = {
         "id": attempt.request_id,
         "client_id": call.client_id[:128].decode(errors="replace") or None,
+        "tenant": call.tenant.metrics.name,
         "route": call.api.path,
         "model": call.pool.model,
         "replica": attempt.target.replica.name,

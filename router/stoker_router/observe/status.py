@@ -1,8 +1,11 @@
 """The document behind the status page and `stoker status`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from time import monotonic
 from typing import Any
+
+from prometheus_client.registry import Collector
 
 from stoker.misses.causes import MEANINGS
 from stoker.misses.divergence import REMEDIES
@@ -17,7 +20,7 @@ from stoker_router.pool import Pool, Target
 
 FORMAT = 1
 _MOST_BREAKERS = 10
-_MOST_SCHEMAS = 50
+_MOST_SCHEMAS = _MOST_TENANTS = 50
 
 
 def status_of(
@@ -29,6 +32,8 @@ def status_of(
         "routers": routers,
         "models": [_model(fleet.pools[name], fleet, shows_text) for name in sorted(fleet.pools)],
         "starting": [{"name": m.worker.name, "state": m.state} for m in strangers],
+        "tenants": _tenants(metrics),
+        "keys_file_ok": all(value for _, value in _samples(metrics.keys_file_ok)),
         "registry": _registry(registry, metrics),
     }
 
@@ -47,6 +52,7 @@ def _model(pool: Pool, fleet: Fleet, shows_text: bool) -> dict[str, Any]:
         "name": pool.model,
         "seconds": round(window.seconds),
         "requests": window.requests,
+        "waiting": len(pool.gate.queue),
         "hit_rate": _ratio(window.tokens.cached, total),
         "pooled_hit_rate": _ratio(window.pooled, total),
         "doubled_hit_rate": _ratio(window.doubled, total),
@@ -94,13 +100,37 @@ def _replica(pool: Pool, target: Target, fleet: Fleet, window: Window) -> dict[s
     }
 
 
+def _tenants(metrics: Metrics) -> list[dict[str, Any]]:
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for metric in (metrics.tenant_requests, metrics.tenant_tokens, metrics.tenant_waiting):
+        for labels, value in _samples(metric):
+            counts[labels["tenant"]][labels.get("outcome") or labels.get("kind", "waiting")] = value
+    rows = [
+        {
+            "name": name,
+            "waiting": of["waiting"],
+            "requests": of["ok"] + of["failed"] + of["left"],
+            "shed": of["shed"],
+            "limited": of["limited"],
+            "uncached_tokens": of["uncached"],
+            "answer_tokens": of["answer"],
+        }
+        for name, of in counts.items()
+    ]
+    return sorted(rows, key=lambda row: (row["waiting"], row["requests"]))[::-1][:_MOST_TENANTS]
+
+
+def _samples(metric: Collector) -> Iterator[tuple[dict[str, str], int]]:
+    samples = (sample for family in metric.collect() for sample in family.samples)
+    return ((s.labels, int(s.value)) for s in samples if not s.name.endswith("_created"))
+
+
 def _registry(registry: Registry, metrics: Metrics) -> dict[str, Any]:
     uses: Counter[str] = Counter()
     failures: Counter[str] = Counter()
     for metric, counts in ((metrics.schema_uses, uses), (metrics.output_failures, failures)):
-        for sample in (s for family in metric.collect() for s in family.samples):
-            if sample.name.endswith("_total"):
-                counts[sample.labels["schema"]] += int(sample.value)
+        for labels, value in _samples(metric):
+            counts[labels["schema"]] += value
     latest = {name: r.live[-1].version for name, r in registry.copy.of("schemas") if r.live}
     names = sorted(latest.keys() | uses.keys(), key=lambda name: (-uses[name], name))
     return {

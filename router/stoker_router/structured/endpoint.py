@@ -29,6 +29,7 @@ from stoker_router.intake import Intake
 from stoker_router.metrics import INLINE, Metrics
 from stoker_router.structured.models import Sampling, StructuredRequest, StructuredResponse
 from stoker_router.structured.output import Output
+from stoker_router.tenancy.tenant import Tenant
 
 _DEFAULT_TOKENS = 4096
 _PREPARED_BYTES = 8 * 2**20
@@ -68,13 +69,14 @@ class Structured:
         self._prepared: OrderedDict[str, str] = OrderedDict()
         self._prepared_bytes = 0
 
-    async def handle(self, request: Request) -> Response | None:
+    async def handle(self, tenant: Tenant, request: Request) -> Response | None:
+        tenant.count_request()
         typed = _parsed((await self._intake.parse(request)).fields)
         contract = await self._contract(typed)
-        chat = _chat(typed, contract, self._intake.context_tokens(typed.model))
+        chat = _chat(typed, contract, self._intake.context_tokens(typed.model, tenant))
         request.headers[b"content-type"] = b"application/json"
         call = await self._intake.call(
-            CHAT, request, Body(msgspec.json.encode(chat), chat, len(chat["messages"]))
+            CHAT, tenant, request, Body(msgspec.json.encode(chat), chat, len(chat["messages"]))
         )
         call.constraint = constraint = contract.constraint
         attempt = None

@@ -1,0 +1,1 @@
+"""Break things in random order under load, and check every answer."""

@@ -1,0 +1,78 @@
+"""What keeps one tenant's requests from reaching into another's."""
+
+import os
+import re
+from hashlib import sha256
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from stoker.wire.apis import Api, Shape
+from stoker.wire.reports import ServerInfo
+from stoker_router.errors import RouterError
+from stoker_router.tenancy.tenant import Tenant
+
+_OWN_SALTS = "stoker-tenant:"
+# The engine's own parts send these. They name another request's image, adapter or cache.
+_INTERNAL_FIELDS = ("mm_hashes", "mm_content_hashes", "lora_id", "kv_hints", "http_worker_ipc")
+_RESPONSE_ID = re.compile(r"resp_([0-9a-f]{12})([0-9a-f]{32})")
+# Marks an id that has an owner. One without it is open to whoever knows it.
+_OWNED = "000001"
+
+
+def salt_edits(tenant: Tenant, api: Api, fields: dict[str, Any]) -> dict[str, Any]:
+    given = fields.get("cache_salt")
+    if not tenant.is_isolated:
+        if given and _OWN_SALTS in str(given):
+            raise RouterError(400, "invalid_cache_salt", f"{_OWN_SALTS} is the router's own")
+        return {}
+    if not api.takes_salt:
+        problem = f"this tenant's cache is isolated, and SGLang cannot do that on {api.path}"
+        raise RouterError(403, "isolation_unsupported", problem)
+    salts = given if isinstance(given, list) else [given]
+    if not salts or not all(isinstance(salt, str | None) for salt in salts):
+        raise RouterError(400, "invalid_cache_salt", "`cache_salt` must be a string")
+    salts = [f"{_OWN_SALTS}{_signed(tenant, 'cache')[:32]}:{salt or ''}" for salt in salts]
+    return {"cache_salt": salts if isinstance(given, list) else salts[0]}
+
+
+def priority_edits(
+    tenant: Tenant, api: Api, fields: dict[str, Any], engine: ServerInfo
+) -> dict[str, Any]:
+    """The tenant's priority, unless the client asks for a lower one."""
+    asked = fields.get("priority")
+    if api.shape is Shape.MESSAGES or (asked is None and not engine.enable_priority_scheduling):
+        return {}
+    sign = -1 if engine.schedule_low_priority_values_first else 1
+    if type(asked) is int and sign * asked <= tenant.party.priority:
+        return {}
+    return {"priority": sign * tenant.party.priority}
+
+
+def refuse_internal_fields(fields: dict[str, Any]) -> None:
+    for name in _INTERNAL_FIELDS:
+        if fields.get(name) is not None:
+            raise RouterError(400, "internal_field", f"`{name}` is not for the engine's clients")
+
+
+def new_response_id(tenant: Tenant, replica: str) -> str:
+    """A stored response lives on one replica. Its id names that and its owner, for every router."""
+    nonce = os.urandom(8).hex()
+    return f"resp_{replica_mark(replica)}{_OWNED}{nonce}{_signed(tenant, nonce)[:10]}"
+
+
+def replica_mark(name: str) -> str:
+    return xxh3_64_hexdigest(name.encode())[:12]
+
+
+def mark_in(response_id: Any, tenant: Tenant) -> str | None:
+    """None for another tenant's response, as for one that was never made."""
+    match = _RESPONSE_ID.fullmatch(response_id) if isinstance(response_id, str) else None
+    if not match:
+        return None
+    kind, nonce, owner = match[2][:6], match[2][6:22], match[2][22:]
+    return match[1] if kind != _OWNED or owner == _signed(tenant, nonce)[:10] else None
+
+
+def _signed(tenant: Tenant, text: str) -> str:
+    return sha256(f"{text}:{tenant.identity}".encode()).hexdigest()

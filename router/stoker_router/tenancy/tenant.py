@@ -1,0 +1,49 @@
+"""One tenant, and its rate limits."""
+
+from dataclasses import dataclass
+from time import monotonic
+
+from stoker.admission.bucket import Bucket
+from stoker.admission.queue import Party
+from stoker_router.errors import RouterError, retry_after
+from stoker_router.metrics import TenantMetrics
+
+
+@dataclass(slots=True, eq=False)
+class Tenant:
+    #: The same on every router. It may hold a key's digest, so it is never shown.
+    identity: str
+    party: Party
+    metrics: TenantMetrics
+    #: None allows them all.
+    models: frozenset[str] | None = None
+    is_isolated: bool = False
+    requests: Bucket | None = None
+    tokens: Bucket | None = None
+    #: What the other routers have not been told yet.
+    unshared: tuple[int, int] = (0, 0)
+
+    def count_request(self) -> None:
+        if self.requests or self.tokens:
+            self._check(self.requests, "requests")
+            self._check(self.tokens, "tokens")
+            self.spend(1, 0)
+
+    def count_prompt(self, tokens: int) -> None:
+        self._check(self.tokens, "tokens")
+        self.spend(0, tokens)
+
+    def spend(self, requests: int, tokens: int) -> None:
+        self.debit(requests, tokens)
+        self.unshared = self.unshared[0] + requests, self.unshared[1] + tokens
+
+    def debit(self, requests: int, tokens: int) -> None:
+        for bucket, amount in ((self.requests, requests), (self.tokens, tokens)):
+            if bucket:
+                bucket.spend(amount, monotonic())
+
+    def _check(self, bucket: Bucket | None, what: str) -> None:
+        if bucket and (seconds := bucket.wait(monotonic())):
+            self.metrics.requests("limited").inc()
+            problem = f"this key's tenant may use {bucket.per_minute:,.0f} {what} a minute"
+            raise RouterError(429, "rate_limit_exceeded", problem, retry_after(seconds))

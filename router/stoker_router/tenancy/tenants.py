@@ -1,0 +1,162 @@
+"""From a request's key to its tenant."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Mapping
+from hashlib import sha256
+from pathlib import Path
+from time import monotonic
+
+from stoker.admission.bucket import Bucket
+from stoker.admission.queue import Party
+from stoker.errors import StokerError
+from stoker.files import open_text
+from stoker_router.errors import RouterError
+from stoker_router.metrics import OTHER, Metrics
+from stoker_router.settings import Settings
+from stoker_router.tenancy import keys_file
+from stoker_router.tenancy.keys_file import Entry
+from stoker_router.tenancy.tenant import Tenant
+
+log = logging.getLogger(__name__)
+
+MOST_STRANGERS = 256
+_STRANGER_SECONDS = 600
+_CHALLENGE = b"www-authenticate: Bearer\r\n"
+_DEFAULTS = Entry(keys=[])
+
+
+def offered_keys(headers: Mapping[bytes, bytes]) -> list[bytes]:
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    offered = token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+    return [key.strip() for key in offered if key]
+
+
+class Tenants:
+    """Keys are looked up by digest, so the time taken tells nothing about any key."""
+
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._settings = settings
+        self._metrics = metrics
+        self._by_digest: dict[bytes, Tenant] = {}
+        self._limited: dict[str, Tenant] = {}
+        #: Without keys: the callers that have a turn of their own in the queue, and their last use.
+        self._strangers: OrderedDict[bytes, tuple[Tenant, float]] = OrderedDict()
+        self._nobody = self._tenant("", "(no key)")
+        self._text = self._read() if settings.keys_file else None
+        self._take(self._parsed(self._text) if self._text is not None else {})
+        metrics.keys_file_ok.set(1)
+
+    def identify(self, headers: Mapping[bytes, bytes]) -> Tenant:
+        keys = offered_keys(headers)
+        if not self._settings.has_keys:
+            return self._stranger(sha256(keys[0]).digest()) if keys else self._nobody
+        for key in keys:
+            if tenant := self._by_digest.get(sha256(key).digest()):
+                return tenant
+        raise RouterError(401, "invalid_api_key", "missing or wrong API key", _CHALLENGE)
+
+    def take_spending(self) -> dict[str, tuple[int, int]]:
+        """Requests and tokens since the last call, for the other routers."""
+        spent = {name: t.unshared for name, t in self._limited.items() if any(t.unshared)}
+        for name in spent:
+            self._limited[name].unshared = 0, 0
+        return spent
+
+    def hear_of_spending(self, spent: Mapping[str, tuple[int, int]]) -> None:
+        for name, amounts in spent.items():
+            if tenant := self._limited.get(name):
+                tenant.debit(*amounts)
+
+    async def follow_file(self) -> None:
+        """A file that cannot be used leaves the keys as they were."""
+        last: str | tuple[str] | None = self._text
+        settled = last
+        while True:
+            await asyncio.sleep(self._settings.health_check_interval_secs)
+            try:
+                now: str | tuple[str] = await asyncio.to_thread(self._read)
+            except StokerError as error:
+                now = (str(error),)
+            # It is taken once it has been the same twice, since it may be half written.
+            if now == last != settled:
+                settled = now
+                self._metrics.keys_file_ok.set(await self._reload(now))
+            last = now
+
+    async def _reload(self, content: str | tuple[str]) -> bool:
+        """`content` is the text, or why there is none."""
+        try:
+            if isinstance(content, tuple):
+                raise StokerError(*content)
+            self._take(entries := await asyncio.to_thread(self._parsed, content))
+        except StokerError as error:
+            log.warning("the keys stay as they were: %s", error)
+            return False
+        log.info("took %d keys from %s", len(entries), self._settings.keys_file)
+        return True
+
+    def _read(self) -> str:
+        with open_text(Path(self._settings.keys_file or "")) as file:
+            return file.read(keys_file.MAX_CHARACTERS + 1)
+
+    def _parsed(self, text: str) -> dict[bytes, tuple[str | None, Entry]]:
+        try:
+            return keys_file.parse(text)
+        except StokerError as error:
+            raise StokerError(f"{self._settings.keys_file}: {error}") from None
+
+    def _take(self, entries: Mapping[bytes, tuple[str | None, Entry]]) -> None:
+        settings = self._settings
+        flags = settings.client_key or [None if settings.keys_file else settings.api_key]
+        given = {sha256(key.encode()).digest(): (None, _DEFAULTS) for key in flags if key}
+        named: dict[str, Tenant] = {}
+        self._by_digest = {}
+        for digest, (name, entry) in (given | dict(entries)).items():
+            if name and name not in named:
+                named[name] = self._named(name, entry)
+            self._by_digest[digest] = named[name] if name else self._keyed(digest)
+        self._limited = {name: t for name, t in named.items() if t.requests or t.tokens}
+
+    def _named(self, name: str, entry: Entry) -> Tenant:
+        """What it has spent is kept across a reload, also for its requests under way."""
+        fresh = self._tenant(name, name, entry)
+        old = self._limited.get(name)
+        fresh.requests = _bucket(entry.requests_per_minute, old.requests if old else None)
+        fresh.tokens = _bucket(entry.tokens_per_minute, old.tokens if old else None)
+        return fresh
+
+    def _keyed(self, digest: bytes, is_stranger: bool = False) -> Tenant:
+        label = f"key:{digest[:3].hex()}"
+        return self._tenant(f"key:{digest.hex()}", label, is_stranger=is_stranger)
+
+    def _stranger(self, digest: bytes) -> Tenant:
+        strangers, now = self._strangers, monotonic()
+        if len(strangers) >= MOST_STRANGERS and digest not in strangers:
+            if now - next(iter(strangers.values()))[1] < _STRANGER_SECONDS:
+                # It keeps its own responses and cache, but takes its turns with other latecomers.
+                tenant = self._tenant(f"key:{digest.hex()}", OTHER)
+                tenant.party = Party(OTHER)
+                return tenant
+            strangers.popitem(last=False)
+        tenant = strangers.pop(digest)[0] if digest in strangers else self._keyed(digest, True)
+        strangers[digest] = tenant, now
+        return tenant
+
+    def _tenant(
+        self, identity: str, label: str, entry: Entry = _DEFAULTS, is_stranger: bool = False
+    ) -> Tenant:
+        return Tenant(
+            identity,
+            Party(identity, entry.weight, entry.priority),
+            self._metrics.of_tenant(label, is_stranger),
+            None if entry.models is None else frozenset(entry.models),
+            self._settings.isolate_tenants if entry.isolated is None else entry.isolated,
+        )
+
+
+def _bucket(per_minute: float | None, old: Bucket | None) -> Bucket | None:
+    if per_minute and old:
+        old.per_minute = per_minute
+    return (old or Bucket(per_minute)) if per_minute else None
