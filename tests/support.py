@@ -48,6 +48,10 @@ def request_for(path, prompt="hello there", model=MODEL, tokens=3, **fields):
     }[path] | fields
 
 
+def as_tenant(key):
+    return {"headers": {"authorization": f"Bearer {key}"}}
+
+
 STREAMING_PATHS = [CHAT, "/v1/completions", "/v1/messages", "/v1/responses", "/generate"]
 
 

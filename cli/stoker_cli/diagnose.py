@@ -1,6 +1,7 @@
-"""`stoker status`, `stoker explain` and `stoker dashboards`: their flags."""
+"""`stoker status`, `doctor`, `explain` and `dashboards`: their flags."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from stoker_cli.flags import Parser, lazy
@@ -13,6 +14,19 @@ def register(add: Callable[..., Parser]) -> None:
     status.add_argument("--url", default="http://127.0.0.1:29000", help="its admin port")
     status.add_argument("--admin-token", metavar="TOKEN", help="to see prompt text, if it is on")
     status.add_argument("--json", action="store_true", help="print JSON, errors included")
+
+    about = "check a deployment and name each fix; exits with 1 on an error"
+    doctor = add("doctor", help=about, description=f"C{about[1:]}.")
+    doctor.command(lazy("stoker_cli.doctor.command", "run"))
+    flag, several = doctor.add_argument, partial(doctor.add_argument, nargs="+", action="extend")
+    flag("--url", help="a router's admin port; with no other URL, http://127.0.0.1:29000")
+    flag("--base-url", metavar="URL", help="what clients call, to see whether it buffers streams")
+    several("--client-key", metavar="KEY", help="for --base-url")
+    several("--worker-urls", metavar="URL", help="ask these SGLang servers, without a router")
+    flag("--api-key", metavar="KEY", help="for --worker-urls")
+    several("--tokenizer-path", metavar="[MODEL=]PATH", help="as the router would get it")
+    several("--chat-template", metavar="[MODEL=]FILE", help="as the router would get it")
+    flag("--json", action="store_true", help="print JSON, errors included")
 
     about = "show where two requests part, or rank what breaks prefixes in a log"
     explain = add("explain", help=about, description=f"S{about[1:]}.")

@@ -1,7 +1,8 @@
 """The admin port: metrics, probes, status and registry writes. No Ingress should lead here."""
 
+import asyncio
 from base64 import b64encode
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from hashlib import sha256
 from hmac import compare_digest
 from importlib.resources import files
@@ -10,6 +11,7 @@ from ipaddress import ip_address
 from aiohttp import web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
+from stoker.checks import Check
 from stoker.registry.api import answer
 from stoker.registry.records import RegistryError
 from stoker.registry.service import Registry
@@ -31,18 +33,22 @@ class Admin:
         registry: Registry,
         grammars: Grammars,
         status: Callable[[bool], object],
+        checkup: Callable[[], Awaitable[list[Check]]],
     ) -> None:
         self._settings = settings
         self._is_ready = is_ready
         self._registry = registry
         self._grammars = grammars
         self._status = status
+        self._checkup = checkup
+        self._one_checkup = asyncio.Lock()
         self._page = files("stoker_router.observe").joinpath("status.html").read_text("utf-8")
         self.application = web.Application(client_max_size=_MAX_IMPORT_BYTES)
         routes = self.application.router
         routes.add_get("/metrics", make_aiohttp_handler(metrics.registry))
         routes.add_get("/", self._status_page)
         routes.add_get("/status.json", self._status_document)
+        routes.add_get("/doctor.json", self._checks)
         routes.add_get("/livez", self._live)
         routes.add_get("/readyz", self._ready)
         routes.add_get("/v1/inline-schemas", self._inline_schemas)
@@ -59,6 +65,10 @@ class Admin:
         except RouterError:
             shows_text = False
         return web.json_response(self._status(shows_text), headers={"cache-control": "no-store"})
+
+    async def _checks(self, request: web.Request) -> web.Response:
+        async with self._one_checkup:
+            return web.json_response({"checks": [each._asdict() for each in await self._checkup()]})
 
     async def _live(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")

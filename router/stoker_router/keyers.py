@@ -6,7 +6,7 @@ from pathlib import Path
 from stoker.prompts.keyer import Keyer
 from stoker.prompts.loading import ModelFiles, load_model_files
 from stoker.wire.reports import ServerInfo
-from stoker_router.settings import Settings, by_model
+from stoker_router.settings import by_model
 
 log = logging.getLogger(__name__)
 
@@ -14,9 +14,9 @@ log = logging.getLogger(__name__)
 class Keyers:
     """Everything here blocks, and raises `StokerError` for a file that cannot be read."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._tokenizers = by_model(settings.tokenizer_path)
-        self._templates = by_model(settings.chat_template)
+    def __init__(self, tokenizer_paths: tuple[str, ...], chat_templates: tuple[str, ...]) -> None:
+        self._tokenizers = by_model(tokenizer_paths)
+        self._templates = by_model(chat_templates)
         self._loaded = {path: load_model_files(path) for path in self._tokenizers.values()}
         self._reported: dict[tuple[str, str | None], ModelFiles] = {}
         for template in self._templates.values():

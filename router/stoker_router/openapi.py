@@ -61,6 +61,7 @@ def document() -> dict[str, Any]:
             ),
             **{api.path: _post(relayed) for api in APIS},
             "/v1/models": _get("The models that are served"),
+            "/health/stream": _get("Three events over 0.6 s, to find a proxy that buffers"),
             "/health": _get("200 while a replica is ready"),
         },
         "components": {

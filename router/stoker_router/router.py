@@ -5,15 +5,20 @@ from contextlib import AsyncExitStack
 from time import monotonic
 from typing import Self
 
+from stoker.checks import Check
 from stoker.hot.store import HotStore
+from stoker.prompts.keyer import Keyer
+from stoker.prompts.loading import ModelFiles
 from stoker.redis import connect, disconnect
 from stoker.registry.api import quarantined
 from stoker.registry.quarantine import Quarantine
 from stoker.registry.service import Registry
 from stoker.service import binding, measure_lag, serving
 from stoker.tasks import Tasks
+from stoker.wire.reports import ServerInfo
 from stoker_router.admin import Admin
 from stoker_router.admission import Admission
+from stoker_router.checkup import examine
 from stoker_router.constrain import Constraints
 from stoker_router.dispatch import Dispatcher
 from stoker_router.fleet import Fleet
@@ -38,7 +43,9 @@ class Router:
         self.settings = settings
         self.metrics = Metrics()
         self._tenants = tenants = Tenants(settings, self.metrics)
-        self.fleet = Fleet(settings, self.metrics, Keyers(settings))
+        self.fleet = Fleet(
+            settings, self.metrics, Keyers(settings.tokenizer_path, settings.chat_template)
+        )
         self.port = self.admin_port = 0
         self._redis = connect(settings.redis_url) if settings.redis_url else None
         self.peers = Peers(self._redis, self.fleet, tenants) if self._redis else None
@@ -71,7 +78,7 @@ class Router:
             constraints,
         ).front
         self._admin = Admin(
-            settings, self.metrics, self._is_ready, registry, grammars, self._status
+            settings, self.metrics, self._is_ready, registry, grammars, self._status, self._checkup
         )
         self.metrics.registry_up.set_function(lambda: registry.copy.problem is None)
         self.metrics.quarantined.set_function(lambda: len(quarantined(registry)))
@@ -118,6 +125,13 @@ class Router:
     def _status(self, shows_text: bool) -> object:
         routers = 1 + (self.peers.count if self.peers else 0)
         return status_of(self.fleet, self.registry, self.metrics, routers, shows_text)
+
+    async def _checkup(self) -> list[Check]:
+        async def keyer_for(info: ServerInfo) -> Keyer:
+            pool = self.fleet.pools.get(info.served_model_name)
+            return pool.keyer if pool else ModelFiles().keyer()
+
+        return await examine([each.worker for each in self.fleet.monitors.values()], keyer_for)
 
     def _is_ready(self) -> bool:
         has_looked = self.fleet.discovered.is_set() and self.registry.copy.settled.is_set()

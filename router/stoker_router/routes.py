@@ -1,5 +1,6 @@
 """The client port's routes. They are an allow-list: no other route of the engine is reachable."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -63,6 +64,7 @@ class ClientRoutes:
         self._fixed: dict[bytes, tuple[bytes, Route]] = {
             **{api.path.encode(): (b"POST", partial(self._infer, api)) for api in APIS},
             b"/v1/structured": (b"POST", structured.handle),
+            b"/health/stream": (b"GET", _drip),
             b"/v1/models": (b"GET", self._models),
             b"/model_info": (b"GET", self._model_info),
             b"/get_model_info": (b"GET", self._model_info),
@@ -140,6 +142,18 @@ class ClientRoutes:
         if not self._fleet.can_serve:
             return json_response({"status": "no replica is ready"}, 503)
         return json_response({"status": "ok"})
+
+
+async def _drip(tenant: Tenant, request: Request) -> Response | None:
+    """Three events over 0.6 s. If they arrive together, something in between buffers streams."""
+    lines = b"content-type: text/event-stream\r\nx-accel-buffering: no\r\n"
+    if request.method == b"HEAD":
+        return Response(200, lines, b"")
+    request.client.start_stream(lines, b"data: 0\n\n")
+    for number in (1, 2):
+        await asyncio.sleep(0.3)
+        request.client.stream(b"data: %d\n\n" % number)
+    return None
 
 
 async def _fixed(response: Response, request: Request) -> Response:

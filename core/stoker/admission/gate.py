@@ -9,8 +9,10 @@ from stoker.placement.placer import EVERY_REPLICA, Placer, Replica
 
 T = TypeVar("T")
 
-#: Seconds of prefill that keep a replica busy, and that a light tenant may still queue behind.
-_BACKLOG, _LIGHT_BACKLOG = 0.01, 0.5
+#: Seconds of prefill that may wait in an engine: of a lone or light tenant, and of any other.
+_LOOSE_BACKLOG, _TIGHT_BACKLOG = 2.0, 0.01
+#: A replica that is about to run dry gets a few requests together, since each batch costs a pass.
+_BATCH_REQUESTS, _BATCH_BACKLOG = 4, 0.1
 #: A tenant is light below this part of its fair share of the open requests, and this debt.
 _LIGHT_SHARE, _LIGHT_DEBT = 0.75, 16_384
 #: Slots are kept for light tenants until a single one has been alone for this long.
@@ -28,6 +30,8 @@ class Gate(Generic[T]):
         self._placer = placer
         self._last_party: Party | None = None
         self._company_until = -math.inf
+        #: For each replica that is being given a batch, the open requests at which that ends.
+        self._batches: dict[Replica, int] = {}
 
     def lets_through(self, party: Party, now: float) -> bool:
         """Call on each arrival. If it says no, add a waiter to the queue."""
@@ -35,12 +39,12 @@ class Gate(Generic[T]):
             if self._last_party:
                 self._company_until = now + _COMPANY_SECONDS
             self._last_party = party
+        self._placer.is_contested = now < self._company_until
         if self.queue:
             return False
         self._placer.advance(now)
-        keeps_spare = now < self._company_until
         for replica in self._placer.serving:
-            if self._has_room(replica, now, _BACKLOG, keeps_spare):
+            if self._has_slot(replica, now < self._company_until) and self._is_due(replica, now):
                 return True
         return not self._placer.serving  # placement will say that there is none
 
@@ -60,10 +64,11 @@ class Gate(Generic[T]):
         Place it before asking again.
         """
         if not self.queue:
+            self._batches.clear()
             return None
         placer = self._placer
         placer.advance(now)
-        if (room := self._room(now, _BACKLOG, now < self._company_until)) or not placer.serving:
+        if (room := self._room(now)) or not placer.serving:
             line = self.queue.next_line()
         else:
             solvent = (each for each in self.queue.contenders() if each.deficit > -_LIGHT_DEBT)
@@ -76,30 +81,43 @@ class Gate(Generic[T]):
         is_warm_elsewhere = placer.loss_among(waiter.key, room) > _TRIFLING_TOKENS
         return waiter, EVERY_REPLICA if is_warm_elsewhere else room
 
+    def _room(self, now: float) -> int:
+        """The replicas that any tenant may be sent to, as bits."""
+        room = 0
+        for replica in self._placer.serving:
+            limit = self._batches.pop(replica, 0)
+            if not self._has_slot(replica, keeps_spare=now < self._company_until):
+                continue
+            if replica.own_active < limit and self._placer.backlog(replica, now) < _BATCH_BACKLOG:
+                self._batches[replica] = limit
+            elif self._is_due(replica, now):
+                self._batches[replica] = replica.own_active + _BATCH_REQUESTS
+            else:
+                continue
+            room |= replica.bit
+        return room
+
     def _soonest(self, now: float) -> int:
         """The replica that could start on a light tenant's request first, as a bit."""
         placer = self._placer
-        able = (each for each in placer.serving if self._has_room(each, now, _LIGHT_BACKLOG, False))
-        soonest = min(able, key=lambda each: placer.backlog(each, now), default=None)
-        return soonest.bit if soonest else 0
+        backlogs = ((placer.backlog(r, now), r.bit) for r in placer.serving if self._has_slot(r))
+        backlog, bit = min(backlogs, default=(math.inf, 0))
+        return bit if backlog < _LOOSE_BACKLOG else 0
 
     def _is_light(self, party: Party) -> bool:
         weights = party.weight + sum(other.weight for other in self.inside if other != party)
         fair = self.inside.total() * party.weight / weights
         return self.inside[party] < _LIGHT_SHARE * fair
 
-    def _room(self, now: float, backlog: float, keeps_spare: bool) -> int:
-        """The replicas that have room, as bits."""
-        serving = self._placer.serving
-        return sum(each.bit for each in serving if self._has_room(each, now, backlog, keeps_spare))
-
-    def _has_room(self, replica: Replica, now: float, backlog: float, keeps_spare: bool) -> bool:
-        placer = self._placer
-        active = replica.active + (replica.unseen_active if placer.conditions.unseen else 0)
-        # A router hears late of the room that others make, so it may always have its share.
-        is_shared = self.routers > 1
-        if is_shared:
+    def _has_slot(self, replica: Replica, keeps_spare: bool = False) -> bool:
+        active = replica.active + (replica.unseen_active if self._placer.conditions.unseen else 0)
+        if self.routers > 1:  # it hears late of the room that others make, so it keeps its share
             active = min(active, replica.own_active * self.routers)
-        if active >= replica.slots - (replica.spare_slots if keeps_spare else 0):
-            return False
-        return (is_shared and not replica.own_queued) or placer.backlog(replica, now) < backlog
+        return active < replica.slots - (replica.spare_slots if keeps_spare else 0)
+
+    def _is_due(self, replica: Replica, now: float) -> bool:
+        """Whether it is time to send it more to prefill."""
+        if self.routers > 1 and not replica.own_queued:
+            return True
+        limit = _TIGHT_BACKLOG if now < self._company_until else _LOOSE_BACKLOG
+        return self._placer.backlog(replica, now) < limit

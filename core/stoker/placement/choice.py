@@ -42,7 +42,7 @@ class Candidate(NamedTuple):
     is_home: bool
     active: int
     #: Uncached prompt tokens waiting there.
-    queued: float
+    queued: int
     #: How many times longer than a typical replica it takes.
     slowness: float = 1.0
     #: How recently used the tokens are that this request would evict there: 1 is typical, 2 is

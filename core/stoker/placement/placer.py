@@ -10,7 +10,7 @@ from stoker.placement.choice import Candidate, Conditions, Policy, Reason, choos
 from stoker.placement.homes import find_homes, slot_of
 from stoker.placement.index import DEFAULT_MAX_BLOCKS, CacheIndex
 from stoker.placement.shares import Shares
-from stoker.placement.speeds import UNLIMITED, Meter, fleet_speeds, slots_of
+from stoker.placement.speeds import UNLIMITED, Meter, fleet_speeds, slots_in_memory
 from stoker.prompts.blocks import Key, depth_of, tokens_in
 from stoker.wire.reports import RankLoad
 from stoker.wire.usage import Usage
@@ -18,7 +18,7 @@ from stoker.wire.usage import Usage
 EVERY_REPLICA = -1
 _SHORTLIST = 8
 _SLACK_TOKENS = 128
-_OVERDUE_AFTER, _OVERDUE_SLACK_SECONDS = 1.25, 0.05
+_OVERDUE_AFTER, _OVERDUE_SLACK_SECONDS = 2, 0.25
 _BY_LOAD = attrgetter("active")
 
 
@@ -51,7 +51,7 @@ class Replica:
     @property
     def spare_slots(self) -> int:
         """What a flood leaves free for other tenants."""
-        return (self.slots + 16) // 32
+        return min(self.slots // 16, 2 + self.slots // 64)
 
     @property
     def is_queueing(self) -> bool:
@@ -92,6 +92,9 @@ class Placer:
         self.index = CacheIndex(max_blocks)
         self.shares = Shares()
         self.conditions = Conditions()
+        #: Whether several tenants share the replicas. For one alone, a guess at what memory allows
+        #: costs more in cache hits than it saves.
+        self.is_contested = False
         self._usable: dict[int, Replica] = {}
         self._usable_bits = self._all_bits = 0
         self._answer = 128.0
@@ -151,7 +154,7 @@ class Placer:
             answer = self._answer if answer_limit is None else min(self._answer, answer_limit)
             path = key.path()
             replica, reason, predicted, most_held = self._by_prefix(
-                key, path, answer, usable, bits, among, keeps_spare, now
+                key, path, answer, usable, bits, among, keeps_spare
             )
             if idle := self._all_bits ^ bits:
                 stranded = self.index.match(key, idle)[0][0]
@@ -166,8 +169,9 @@ class Placer:
         placement = Placement(
             replica, reason, predicted, queued, last_use, opens, most_held, stranded, streams
         )
-        if not replica.queued:
-            replica.moved_at = now
+        if not replica.queued:  # its prefill begins when the decode step under way has ended
+            rates = self.conditions.rates
+            replica.moved_at = now + (rates.base + rates.step * replica.active) * replica.slowness
         replica.add_load(1, placement.queued)
         if placement.queued:
             seconds = replica.queued * replica.slowness / self.conditions.rates.prefill
@@ -191,7 +195,7 @@ class Placer:
         if replica.is_queueing:
             return replica.queued * pace
         # What is overdue while the engine has no queue waits for something else, like a grammar.
-        return max((replica.queued - replica.overdue) * pace - (now - replica.moved_at), 0)
+        return max((replica.queued - replica.overdue) * pace - max(now - replica.moved_at, 0), 0)
 
     def loss_among(self, key: Key | None, bits: int) -> int:
         """The cached tokens that a request would lose by keeping to these replicas."""
@@ -257,7 +261,9 @@ class Placer:
         replica = self.replicas[name]
         replica.meter.read(load)
         replica.reports_with_queue = replica.reports_with_queue + 1 if load.num_waiting_reqs else 0
-        replica.slots = slots_of(load, replica.is_queueing)
+        replica.slots = load.max_running_requests or UNLIMITED
+        if self.is_contested:
+            replica.slots = min(replica.slots, slots_in_memory(load, replica.is_queueing))
         reported = load.num_running_reqs + load.num_waiting_reqs
         replica.unseen_active = max(reported - replica.active, 0)
         self._reported += reported
@@ -301,7 +307,6 @@ class Placer:
         bits: int,
         among: int,
         keeps_spare: bool,
-        now: float,
     ) -> tuple[Replica, Reason, int, int]:
         order, home_count, shared, spread = find_homes(path, self.shares.along(path), usable)
         tiers = matches = self.index.match(key, bits)
@@ -310,7 +315,7 @@ class Placer:
             tiers = _credited(matches, _tokens_on_path(key, shared), holders)
         if among != bits:
             tiers = [(cached, group & among) for cached, group in tiers if group & among]
-        homes, prefill = order[:home_count], self.conditions.rates.prefill
+        homes = order[:home_count]
         unseen, pressure = self.conditions.unseen, self.index.pressure
 
         def members(cached: int, group: int) -> list[Candidate]:
@@ -319,7 +324,7 @@ class Placer:
                     replica.name,
                     replica.slot in homes,
                     replica.active + (replica.unseen_active if unseen else 0),
-                    self.backlog(replica, now) * prefill / replica.slowness,
+                    replica.queued,
                     replica.slowness,
                     pressure(replica.bit, key.tokens - cached),
                     replica.slots - replica.spare_slots if keeps_spare else replica.slots,

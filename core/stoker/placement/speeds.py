@@ -66,15 +66,13 @@ def fleet_speeds(meters: Sequence[Meter]) -> tuple[Rates, list[float]]:
     return (rates._replace(step=slope, base=base) if lines else rates), slowness
 
 
-def slots_of(load: RankLoad, is_queueing: bool) -> int:
-    """How many requests the replica can run at once. Its memory may allow fewer than its flag."""
-    slots = load.max_running_requests or UNLIMITED
+def slots_in_memory(load: RankLoad, is_queueing: bool) -> int:
+    """How many requests like the present ones the replica has memory for, once that shows."""
     usage = load.num_used_tokens / max(load.max_total_num_tokens, 1)
     # The engine keeps memory back for answers, so it may queue requests well before it is full.
-    if load.num_running_reqs and (usage > _NEARLY_FULL or is_queueing):
-        growth = min(_FULL / usage, _GROWTH) if usage else _GROWTH
-        slots = min(slots, math.ceil(load.num_running_reqs * growth))
-    return slots
+    if not load.num_running_reqs or not (usage > _NEARLY_FULL or is_queueing):
+        return UNLIMITED
+    return math.ceil(load.num_running_reqs * (min(_FULL / usage, _GROWTH) if usage else _GROWTH))
 
 
 def _rounded(slowness: float) -> float:

@@ -1,0 +1,1 @@
+"""`stoker doctor`: check a deployment, and name the fix."""

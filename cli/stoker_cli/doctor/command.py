@@ -1,0 +1,82 @@
+"""Gather the checks, and print them."""
+
+import asyncio
+import json
+import logging
+from argparse import Namespace
+
+from stoker.checks import Check, Level
+from stoker.errors import StokerError
+from stoker.settings import check_keys, check_worker_url, worker_names
+from stoker_cli.admin_port import call_admin
+from stoker_cli.doctor.host import check_host
+from stoker_cli.doctor.ingress import check_ingress
+from stoker_cli.terminal import Terminal
+
+_DEFAULT_URL = "http://127.0.0.1:29000"
+_STYLES = {Level.OK: "green", Level.WARNING: "yellow", Level.ERROR: "red"}
+
+
+def run(arguments: Namespace) -> int:
+    check_keys(arguments.api_key, *arguments.client_key or ())
+    checks = []
+    if arguments.url or not (arguments.worker_urls or arguments.base_url):
+        checks += _through_the_router((arguments.url or _DEFAULT_URL).rstrip("/"))
+    if arguments.worker_urls:
+        checks += asyncio.run(_directly(arguments))
+    if arguments.base_url:
+        key = (arguments.client_key or [arguments.api_key])[0]
+        checks.append(check_ingress(arguments.base_url, key))
+    checks += check_host()
+    if arguments.json:
+        print(json.dumps({"checks": [check._asdict() for check in checks]}))
+    else:
+        terminal = Terminal()
+        for level, _, subject, finding, fix in checks:
+            terminal.say(f"{level:8}{subject} {finding}.", _STYLES[level])
+            if fix:
+                terminal.say(f"{'':8}{fix}")
+    return int(any(check.level is Level.ERROR for check in checks))
+
+
+def _through_the_router(url: str) -> list[Check]:
+    """The router asks its engines itself, with its own key, tokenizers and network."""
+    advice = "give --url with a router's admin port, or --worker-urls"
+    try:
+        found = json.loads(call_admin(url, None, "GET", "doctor.json", advice))["checks"]
+        checks = [Check(**each | {"level": Level(each["level"])}) for each in found]
+    except StokerError as error:
+        return [Check(Level.ERROR, "router", "The router", "cannot be asked", f"{error}.")]
+    except (ValueError, KeyError, TypeError):
+        raise StokerError(f"{url} sent no checks; is it a router's admin port?") from None
+    fix = "Check that the engines' pods are running, and have the labels of --selector."
+    return checks or [Check(Level.ERROR, "replica", "The router", "knows of no replica", fix)]
+
+
+async def _directly(arguments: Namespace) -> list[Check]:
+    from stoker.prompts.keyer import Keyer
+    from stoker.prompts.loading import ModelFiles
+    from stoker.wire.reports import ServerInfo
+    from stoker_router.checkup import examine
+    from stoker_router.keyers import Keyers
+    from stoker_router.worker import Worker
+
+    for url in arguments.worker_urls:
+        check_worker_url(url)
+    logging.getLogger(Keyers.__module__).disabled = True  # the checks say it better
+    given = (tuple(paths or ()) for paths in (arguments.tokenizer_path, arguments.chat_template))
+    keyers, one_at_a_time = await asyncio.to_thread(Keyers, *given), asyncio.Lock()
+
+    async def keyer_for(info: ServerInfo) -> Keyer:
+        async with one_at_a_time:
+            try:
+                return await asyncio.to_thread(keyers.for_engine, info)
+            except StokerError:
+                return ModelFiles().keyer()
+
+    workers = [Worker(url, url, arguments.api_key) for url in worker_names(arguments.worker_urls)]
+    try:
+        return await examine(workers, keyer_for)
+    finally:
+        for worker in workers:
+            await worker.close()

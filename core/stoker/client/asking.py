@@ -1,0 +1,74 @@
+"""One typed question, and its follow-ups while the answer is rejected. It does no I/O."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import httpx2
+from pydantic import ValidationError
+
+from stoker.client.errors import AnswerError, document_in
+from stoker.errors import StokerError
+
+T = TypeVar("T")
+Messages = Sequence[Mapping[str, Any]]
+
+MOST_RETRIES = 10
+# Another try would end at the same token limit, or in the same refusal.
+_WORTH_ANOTHER_TRY = ("output_invalid", "output_not_json", "output_rejected")
+_MOST_PROBLEMS_TOLD = 10
+
+
+class Question(Generic[T]):
+    def __init__(
+        self,
+        prompt: str | None,
+        messages: Messages | None,
+        fields: Mapping[str, Any],
+        read: Callable[[str], T],
+        retries: int,
+    ) -> None:
+        """`read` takes JSON, and raises Pydantic's `ValidationError`."""
+        if prompt is None and not messages:
+            raise StokerError("give a prompt, messages, or both")
+        if not 0 <= retries <= MOST_RETRIES:
+            raise StokerError(f"retries is from 0 to {MOST_RETRIES}")
+        if fields.get("stream"):
+            raise StokerError("a typed answer is validated whole, so it cannot be streamed")
+        self._messages = [*map(dict, messages or ())]
+        if prompt is not None:
+            self._messages.append({"role": "user", "content": prompt})
+        self._fields = fields
+        self._read = read
+        self._retries = retries
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return {**self._fields, "messages": self._messages}
+
+    def take(self, response: httpx2.Response) -> list[T]:
+        """The answer, or nothing if `body` is to be sent again."""
+        try:
+            return [self._validated(document_in(response, "data")["data"])]
+        except AnswerError as error:
+            if not self._retries or error.code not in _WORTH_ANOTHER_TRY:
+                raise
+            self._retries -= 1
+            # Added at the end, so that all before it is found cached.
+            self._messages += [
+                {"role": "assistant", "content": error.output},
+                {"role": "user", "content": f"That answer is wrong. {error}\nCorrect it."},
+            ]
+            return []
+
+    def _validated(self, data: Any) -> T:
+        # As JSON, so that a strict model takes a date or a tuple in the form that JSON has for it.
+        text = json.dumps(data, ensure_ascii=False)
+        try:
+            return self._read(text)
+        except ValidationError as error:
+            problems = (
+                f"{'.'.join(map(str, each['loc'])) or 'the answer'}: {each['msg']}"
+                for each in error.errors()[:_MOST_PROBLEMS_TOLD]
+            )
+            raise AnswerError("output_rejected", "; ".join(problems), text) from error

@@ -1,0 +1,72 @@
+"""Typed Python functions as tools."""
+
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_core import to_json
+
+from stoker.errors import StokerError
+
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """The model's choice, with arguments of the annotated types. Nothing has run yet."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    #: As the model wrote it.
+    text: str
+
+    def run(self) -> Any:
+        """Await the result if the function is async."""
+        return self.function(**self.arguments)
+
+    def messages(self, result: Any) -> list[dict[str, str]]:
+        """The two turns that tell the model what came of it."""
+        said = f"{self.function.__name__} returned: {to_json(result, fallback=str).decode()}"
+        return [{"role": "assistant", "content": self.text}, {"role": "user", "content": said}]
+
+
+class Toolbox:
+    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+        self._tools = {each.__name__: (each, _arguments_of(each)) for each in functions}
+        if len(self._tools) < len(functions):
+            raise StokerError("two tools have one name")
+
+    def described(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "function": {
+                    "name": name,
+                    "description": inspect.getdoc(function),
+                    "parameters": arguments.json_schema(),
+                }
+            }
+            for name, (function, arguments) in self._tools.items()
+        ]
+
+    def call_in(self, text: str) -> ToolCall:
+        chosen = json.loads(text)
+        function, arguments = self._tools[chosen["name"]]
+        return ToolCall(function, arguments.validate_json(json.dumps(chosen["arguments"])), text)
+
+
+def _arguments_of(function: Callable[..., Any]) -> TypeAdapter[dict[str, Any]]:
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind not in _BY_NAME or parameter.annotation is parameter.empty:
+            where = f"the parameter {parameter.name} of {function.__name__}"
+            raise StokerError(f"{where} needs a type, and must be one that is given by name")
+
+    # Pydantic validates a function's arguments by calling it, so it gets this in its place.
+    @wraps(function)
+    def collect(**arguments: Any) -> dict[str, Any]:
+        return arguments
+
+    return TypeAdapter(collect)  # type: ignore[arg-type]

@@ -1,0 +1,100 @@
+import asyncio
+import copy
+import json
+
+import pytest
+from aiohttp import web
+
+from stoker.prompts.blocks import pack
+from stoker.prompts.keyer import Keyer
+from stoker.service import serving
+from stoker_bench.processes import free_ports
+from stoker_cli.doctor.host import check_host
+from stoker_cli.main import run
+from tests.support import until
+
+PARSER = {"tool_call_parser": "qwen25"}
+
+
+@pytest.fixture
+def doctor(capsys, monkeypatch):
+    monkeypatch.setattr("stoker_cli.doctor.command.check_host", list)
+
+    async def doctor(*flags):
+        status = await asyncio.to_thread(run, ["doctor", "--json", *map(str, flags)])
+        checks = json.loads(capsys.readouterr().out)["checks"]
+        assert all(check["fix"] for check in checks if check["level"] != "ok")
+        return status, {(c["subject"], c["name"]) for c in checks if c["level"] != "ok"}
+
+    return doctor
+
+
+async def test_a_sound_deployment_has_no_finding(bed, doctor, capsys):
+    (replica,) = await bed.replicas(server_info=PARSER, api_key="key")
+    served = await bed.router([replica], api_key="key")
+    flags = "--url", served.admin.url, "--base-url", f"{served.url}/v1", "--api-key", "key"
+    assert await doctor(*flags, "--worker-urls", replica.url) == (0, set())
+    await asyncio.to_thread(run, ["doctor", "--worker-urls", replica.url])
+    assert "check --api-key" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("by_router", [True, False])
+async def test_each_fault_of_an_engine_is_named(bed, doctor, model_files, by_router):
+    own_template = await asyncio.to_thread(model_files.keyer)
+    with_a_begin_token = Keyer(copy.copy(model_files.encoder))
+    with_a_begin_token.encoder.raw_prefix = pack([1])
+    faults = {
+        "radix_cache": {"server_info": PARSER | {"disable_radix_cache": True}},
+        "cache_report": {"cache_report": False},
+        "tool_parser": {"server_info": {}},
+        "tokenizer": {"keyer": with_a_begin_token},
+        "template": {"keyer": Keyer(model_files.encoder)},
+        "template_tools": {"keyer": own_template, "chat_template": None, "model": "plain"},
+    }
+    expected = {(f"http://127.0.0.1:{free_ports(1)[0]}", "replica")}
+    for name, config in faults.items():
+        (replica,) = await bed.replicas(**{"server_info": PARSER} | config)
+        expected.add((replica.url, name))
+    flags = "--worker-urls", *(url for url, _ in expected)
+    if by_router:
+        served = await bed.router(flags[1:])
+        await until(lambda: len(served.usable) == len(faults))
+        flags = "--url", served.admin.url
+    assert await doctor(*flags) == (1, expected)
+
+
+async def test_an_ingress_that_buffers_is_named(bed, doctor):
+    served, _ = await bed.fleet()
+
+    async def buffered(request):
+        return web.Response(body=(await served.get(request.path)).body)
+
+    proxy = web.Application()
+    proxy.router.add_get("/{path:.*}", buffered)
+    async with serving(proxy, "127.0.0.1", 0) as port:
+        url = f"http://127.0.0.1:{port}"
+        assert await doctor("--base-url", url) == (1, {(url, "ingress")})
+    assert await doctor("--url", url) == (1, {("The router", "router")})
+
+
+@pytest.mark.parametrize(
+    ("programs", "levels"),
+    [
+        ({}, ["error", "warning"]),
+        ({"nvidia-smi": "exit 9", "docker": "echo {}"}, ["error", "error"]),
+        ({"nvidia-smi": "echo 550.54.15", "nvidia-ctk": "", "docker": "echo {}"}, ["error"] * 2),
+        ({"nvidia-smi": "echo 580.1", "nvidia-ctk": "", "docker": "echo '\"nvidia\"'"}, ["ok"] * 2),
+    ],
+)
+def test_a_gpu_hosts_driver_and_runtime_are_checked(tmp_path, monkeypatch, programs, levels):
+    """The programs are stand-ins."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    assert check_host(tmp_path) == []
+    (device := tmp_path / "sys/bus/pci/devices/0").mkdir(parents=True)
+    (device / "vendor").write_text("0x10de\n")
+    (device / "class").write_text("0x030200\n")
+    for name, script in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    assert [check.level for check in check_host(tmp_path)] == levels

@@ -1,0 +1,168 @@
+import random
+from collections import Counter
+
+import pytest
+
+from stoker.admission.bucket import Bucket
+from stoker.admission.gate import Gate
+from stoker.admission.queue import LOOKAHEAD, Party, Waiter
+from stoker.placement.placer import Placer
+from stoker.prompts.blocks import Key, extend, pack, start_chain
+from stoker.wire.reports import RankLoad
+
+FLOOD, QUIET = Party("flood"), Party("quiet")
+
+
+def key(seed, tokens=1024):
+    ids = random.Random(seed).choices(range(50_000), k=tokens)
+    return Key(tokens, extend(start_chain("m"), pack(ids))[1])
+
+
+class Door:
+    """A gate in front of replicas that do only what the test tells them to."""
+
+    def __init__(self, replicas=1, slots=1):
+        self.placer, self.now, self.open = Placer(), 0.0, []
+        self.gate = Gate(self.placer)
+        for number in range(replicas):
+            self.placer.add(f"r{number}", 10**7)
+            self.placer.take_report(f"r{number}", RankLoad(max_running_requests=slots))
+
+    def arrive(self, party, key, prefills=True):
+        if self.gate.lets_through(party, self.now):
+            return self._place(party, key, -1, prefills)
+        self.gate.queue.add(Waiter(party, key, 1, self.now, None))
+        return self.release(prefills)
+
+    def release(self, prefills=True):
+        released = self.gate.release(self.now)
+        return released and self._place(released[0].party, released[0].key, released[1], prefills)
+
+    def finish(self, at=0):
+        party, _, placement = self.open.pop(at)
+        self.placer.finish(placement)
+        self.gate.leave(party)
+        return self.release()
+
+    def _place(self, party, key, among, prefills):
+        spare = self.gate.keeps_spare_from(party, self.now)
+        placement = self.placer.place(key, self.now, among=among, keeps_spare=spare)
+        if prefills:
+            self.placer.first_token(placement, self.now)
+        self.gate.enter(party)
+        self.open.append((party, key, placement))
+        return self.open[-1]
+
+
+def tokens_served(sizes, turns=300):
+    door, served = Door(), Counter()
+    for number in range(turns):
+        for party, tokens in sizes.items():
+            door.arrive(party, key(f"{party}{number}", tokens))
+    for _ in range(turns):
+        party, sent, _ = door.finish()
+        served[party] += sent.tokens + 128
+    return served
+
+
+def test_tenants_get_uncached_tokens_by_weight_whatever_their_prompts_length():
+    heavy, long = Party("heavy", weight=3), Party("long")
+    served = tokens_served({heavy: 512, long: 2048, FLOOD: 128})
+    assert served[heavy] / served[FLOOD] == pytest.approx(3, rel=0.1)
+    assert served[long] / served[FLOOD] == pytest.approx(1, rel=0.1)
+
+
+def test_a_higher_class_goes_first():
+    urgent = Party("urgent", weight=0.01, priority=1)
+    assert list(tokens_served({FLOOD: 64, urgent: 2048}, turns=20)) == [urgent]
+
+
+def test_cached_tokens_are_not_charged():
+    door = Door()
+    for number in range(100):
+        door.arrive(QUIET, key("the same"))
+        door.arrive(FLOOD, key(number))
+    served = Counter(door.finish()[0] for _ in range(100))
+    assert served[QUIET] > 7 * served[FLOOD] > 0
+
+
+def test_one_huge_prompt_at_a_time_is_paid_for():
+    door = Door()
+    for number in range(200):
+        door.arrive(FLOOD, key(number))
+    door.arrive(QUIET, key("a", 50_000))
+    while door.finish()[0] != QUIET:
+        pass
+    door.arrive(QUIET, key("b", 50_000))
+    assert [door.finish()[0] for _ in range(40)] == [FLOOD] * 40
+
+
+def test_a_warm_prefix_goes_first_but_nobody_starves():
+    door = Door(replicas=2)
+    (_, first, _), (_, second, there) = (door.arrive(FLOOD, key(seed)) for seed in "ab")
+    door.arrive(FLOOD, first)
+    for _ in range(100):
+        door.arrive(FLOOD, second)
+    served = [door.finish(at=1) for _ in range(LOOKAHEAD + 1)]
+    assert [sent for _, sent, _ in served] == [second] * LOOKAHEAD + [first]
+    assert {placement.replica for *_, placement in served[:-1]} == {there.replica}
+
+
+def test_a_lone_tenant_gets_every_slot_and_a_flood_in_company_leaves_some():
+    alone, shared = Door(slots=64), Door(slots=64)
+    shared.arrive(QUIET, key("q"))
+    shared.finish()
+    for door in (alone, shared):
+        for number in range(100):
+            door.arrive(FLOOD, key(number, 64))
+    assert (len(alone.open), len(shared.open)) == (64, 61)
+    assert shared.arrive(QUIET, key("q"))[0] == QUIET
+    assert shared.finish() is None
+
+
+def test_a_flood_in_company_is_sent_just_in_time():
+    door = Door(slots=1000)
+    door.arrive(QUIET, key("q"))
+    for number in range(50):
+        door.arrive(FLOOD, key(number, 4000), prefills=False)  # 0.2 s each
+    assert len(door.open) == 2
+    door.now = 0.1
+    assert door.release() is None
+    door.now = 0.195
+    assert door.release()
+
+
+def test_a_request_that_waits_for_something_else_holds_nobody_back():
+    door = Door(slots=1000)
+    door.arrive(FLOOD, key("compiling", 40_000), prefills=False)
+    door.now = 5
+    assert all(door.arrive(FLOOD, key(number)) for number in range(20))
+
+
+@pytest.mark.parametrize(
+    ("used", "waiting", "slots"), [(100, 0, 256), (980, 0, 40), (600, 3, 50)], ids=str
+)
+def test_memory_limits_the_slots(used, waiting, slots):
+    placer = Door().placer
+    placer.is_contested = True
+    for _ in range(2):
+        placer.take_report("r0", RankLoad(0, 40, waiting, 0, used, 1000, 256))
+    assert placer.replicas["r0"].slots == slots
+
+
+def test_a_router_keeps_its_share_when_others_fill_the_replica():
+    door = Door(slots=8)
+    door.gate.routers = 2
+    door.placer.set_peer_load("r0", 8, 100_000, 0)
+    assert sum(bool(door.arrive(FLOOD, key(number))) for number in range(10)) == 4
+
+
+def test_a_bucket_holds_a_minutes_allowance_and_remembers_debt():
+    bucket = Bucket(per_minute=60)
+    bucket.spend(59, now=1000)
+    assert bucket.wait(1000) == 0
+    bucket.spend(31, now=1000)
+    assert [bucket.wait(now) for now in (1000, 1030, 1031)] == [31, 1, 0]
+    bucket.spend(-1000, now=1031)
+    bucket.spend(60, now=1031)
+    assert bucket.wait(1031) == 1
