@@ -6,7 +6,7 @@ IN_CLUSTER := $(BIN)/python -m scripts.cluster.run
 # Start-up is several times slower without bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test fast cluster lint generate lock templates long bench
+.PHONY: help run test fast cluster lint generate lock templates long bench chaos soak fuzz
 .DEFAULT_GOAL := help
 
 help: ## List these targets
@@ -37,14 +37,25 @@ generate: $(READY) ## Rewrite the reference, the CRD, the chart's values and the
 templates: $(READY) ## Compare token ids with real SGLang under all 18 corpus templates
 	$(PYTEST) tests/engine/test_token_ids.py
 
-long: $(READY) ## The long forms: all templates, 200 pods, third-party resources (needs npm)
+long: $(READY) ## The long forms: templates, fuzzing, 200 pods, third-party resources (needs npm)
 	$(PYTEST) -m "long and not cluster"
 	$(IN_CLUSTER) $(PYTEST) -s -m "long and cluster"
+
+chaos: $(READY) ## Kill, freeze and reset every part under load (about 10 minutes)
+	$(BIN)/stoker bench chaos
+	$(IN_CLUSTER) $(PYTEST) -s tests/cluster/test_chaos.py
+
+soak: $(READY) ## 5,000 streams, the longest prompts, a million requests (about 15 minutes)
+	$(BIN)/stoker bench soak
+
+fuzz: $(READY) ## Fuzz the parsers and the API for longer than the tests do
+	$(PYTEST) -m long tests/fuzz
 
 bench: $(READY) ## The main figures of docs/benchmarks.md (about an hour)
 	$(BIN)/stoker bench overhead
 	$(BIN)/stoker bench registry
 	$(BIN)/stoker bench rollout
+	$(BIN)/stoker bench fairness
 	$(BIN)/stoker bench compare --routers 1 3 --goodput
 
 lock: $(READY) ## Pin the development environment again

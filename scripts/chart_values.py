@@ -194,6 +194,10 @@ class Router(Extensible):
     """All of them are active."""
     learn: bool = False
     """Also warm what traffic shows to be hot. It stores users' text in Redis."""
+    keys_secret: SecretKey = SecretKey(key="keys.yaml")
+    """A keys file, with tenants and their limits. A change is taken up without a restart."""
+    isolate_tenants: bool = False
+    """Give each tenant a cache of its own."""
     registered_schemas_only: bool = False
     """Refuse inline schemas."""
     grace_seconds: Positive = 180

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from stoker.errors import StokerError
+from stoker_bench.environments import cache_folder
 from stoker_bench.processes import Process, free_ports
-from stoker_bench.routers import cache_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCRIPTS = Path(__file__).parent / "engine"

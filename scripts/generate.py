@@ -35,15 +35,16 @@ def rendered_install(helm: str) -> str:
     return schemas.GENERATED + "".join(f"{line}\n" for line in text.splitlines() if line.strip())
 
 
-def find_helm() -> str | None:
-    return shutil.which("helm") or shutil.which(Path.home() / ".cache/stoker-bed/conda/bin/helm")
+def find_tool(name: str) -> str | None:
+    """On PATH, or among the test cluster's tools."""
+    return shutil.which(name) or shutil.which(Path.home() / ".cache/stoker-bed/conda/bin" / name)
 
 
 def main() -> None:
     for name, text in from_code().items():
         (ROOT / name).parent.mkdir(exist_ok=True)
         (ROOT / name).write_text(text)
-    if not (helm := find_helm()):
+    if not (helm := find_tool("helm")):
         sys.exit(f"{INSTALL} needs helm")
     (ROOT / INSTALL).write_text(rendered_install(helm))
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from scripts.generate import ROOT, find_helm
+from scripts.generate import ROOT, find_tool
 
 SCRIPT = """
 import { ScaledObject } from "@kubernetes-models/keda/keda.sh/v1alpha1/ScaledObject";
@@ -20,7 +20,7 @@ new ({ ScaledObject, HTTPRoute, PodMonitor, PrometheusRule }[object.kind])(objec
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not (shutil.which("npm") and find_helm()), reason="needs npm and helm")
+@pytest.mark.skipif(not (shutil.which("npm") and find_tool("helm")), reason="needs npm and helm")
 def test_they_are_valid(tmp_path):
     packages = [
         f"@kubernetes-models/{name}" for name in ("keda", "gateway-api", "prometheus-operator")
@@ -31,7 +31,7 @@ def test_they_are_valid(tmp_path):
     (script := tmp_path / "validate.mjs").write_text(SCRIPT)
     values = ROOT / "manifests/examples/values-production.yaml"
     rendered = subprocess.check_output(
-        [find_helm(), "template", ROOT / "charts/stoker", "-f", values]
+        [find_tool("helm"), "template", ROOT / "charts/stoker", "-f", values]
     )
     by_kind = {found["kind"]: found for found in yaml.safe_load_all(rendered) if found}
     for kind, wrong in {

@@ -173,6 +173,14 @@ router:
   replicas: 2
   # Also warm what traffic shows to be hot. It stores users' text in Redis.
   learn: false
+  # A keys file, with tenants and their limits. A change is taken up without a restart.
+  keysSecret:
+    # A Secret in this namespace.
+    name: ''
+    # The key in it.
+    key: keys.yaml
+  # Give each tenant a cache of its own.
+  isolateTenants: false
   # Refuse inline schemas.
   registeredSchemasOnly: false
   # How long streams may run on in a router that is being replaced.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 _OURS = 'namespace=~"$namespace"'
 _MODEL = f'{_OURS},model=~"$model"'
+_COMPUTED = 'kind!="cached"'
 _NOW, _RANGE = "$__rate_interval", "$__range"
 
 
@@ -114,7 +115,7 @@ OVERVIEW = (
         "reqps",
         _by("status", _rate("errors", "status"))
         | _by("code", _rate("rejected", "code", scope=_OURS))
-        | {"retries": _rate("retries")},
+        | {"retries": _rate("retries"), "streams continued": _rate("resumed_streams")},
     ),
     Panel(
         "Open requests", "On each replica, from all routers.", "short", _by("replica", _IN_FLIGHT)
@@ -127,7 +128,7 @@ OVERVIEW = (
     ),
     Panel(
         "Demand",
-        "What autoscaling follows: open requests in each pool.",
+        "What autoscaling follows: open and waiting requests in each pool.",
         "short",
         {"{{model}} {{pool}}": _sum("model, pool", f"stoker_demand_requests{{{_MODEL}}}")},
     ),
@@ -303,8 +304,49 @@ SCHEMAS = (
     ),
 )
 
+TENANTS = (
+    Panel(
+        "Requests by tenant",
+        "The ten busiest, with those that were refused.",
+        "reqps",
+        _by("tenant", f"topk(10, {_rate('tenant_requests', 'tenant', scope=_OURS)})"),
+    ),
+    Panel(
+        "Requests by outcome",
+        "shed: the queue was full or too slow. limited: over its rate. left: the client hung up.",
+        "reqps",
+        _by("outcome", _rate("tenant_requests", "outcome", scope=_OURS)),
+        "stack",
+    ),
+    Panel(
+        "Computed tokens by tenant",
+        "Uncached prompt tokens and answers: what the queue shares out by weight.",
+        "ops",
+        _by("tenant", f"topk(10, {_rate('tenant_tokens', 'tenant', _COMPUTED, _OURS)})"),
+    ),
+    Panel(
+        "First token by tenant, p90",
+        "The ten slowest. It includes the wait in the router.",
+        "s",
+        _by("tenant", f"topk(10, {_quantile(0.9, 'tenant_first_token', 'tenant', _OURS)})"),
+    ),
+    Panel(
+        "Waiting in the routers",
+        "Any means that every replica of the model is saturated.",
+        "short",
+        _by("model", _sum("model", f"stoker_queue_requests{{{_MODEL}}}")),
+    ),
+    Panel(
+        "Waiting by tenant",
+        "The one with the most is shed first.",
+        "short",
+        _by("tenant", f"topk(10, {_sum('tenant', f'stoker_tenant_waiting_requests{{{_OURS}}}')})"),
+    ),
+)
+
 DASHBOARDS = {
     "overview": ("Overview", OVERVIEW),
     "cache": ("Cache", CACHE),
+    "tenants": ("Tenants and the queue", TENANTS),
     "schemas": ("Schemas and warming", SCHEMAS),
 }

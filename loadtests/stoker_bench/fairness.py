@@ -25,7 +25,7 @@ from stoker_bench.sim.server import ReplicaConfig
 from stoker_bench.tables import Table
 from stoker_bench.workloads.base import Request, Span, Words
 
-_REPLICAS, _OVERLOAD, _QUIET_SHARE = 2, 3, 0.05
+_REPLICAS, _OVERLOAD, _QUIET_SHARE = 2, 3, 0.08
 #: A quiet request fails when its first token takes longer.
 _PATIENCE_SECONDS = 10
 #: The share of a run in which the flood builds up, before anything is counted.

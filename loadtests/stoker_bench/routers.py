@@ -1,8 +1,5 @@
 """The routers that benchmarks compare, each as real processes."""
 
-import os
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,8 +7,8 @@ from pathlib import Path
 
 import orjson
 
-from stoker.errors import StokerError
 from stoker.placement.choice import Policy
+from stoker_bench.environments import install
 from stoker_bench.processes import STOKER, Process, fetch, free_ports
 from stoker_bench.redis_server import RedisServer
 
@@ -59,25 +56,8 @@ CONTENDERS = (
 FAMILIES = tuple(dict.fromkeys(contender.family for contender in CONTENDERS))
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stoker")
-
-
 def install_peer(family: str) -> Path:
-    """The interpreter of the peer's own environment, which is made on first use."""
-    version, _ = PEERS[family]
-    folder = cache_folder() / "peers" / f"{family}-{version}"
-    python, ready = folder / "bin/python", folder / ".ready"
-    if not ready.exists():
-        print(f"Installing {family} {version} in {folder}", file=sys.stderr)
-        for command in (
-            [sys.executable, "-m", "venv", str(folder)],
-            [str(python), "-m", "pip", "install", "-qq", f"{family}=={version}"],
-        ):
-            if subprocess.run(command, check=False).returncode:
-                raise StokerError(f"cannot install {family}; leave it out with --contenders")
-        ready.touch()
-    return python
+    return install(family, PEERS[family][0])
 
 
 @dataclass(frozen=True, slots=True)

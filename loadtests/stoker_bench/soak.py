@@ -129,7 +129,7 @@ async def _long_prompts(router: RunningRouter, words: Words, longest: int) -> Ta
     async with client_session() as session:
         bystander = asyncio.create_task(stand_by())
         for tokens in (100, longest // 10, longest):
-            bodies = [_body(words, next(numbers), tokens, 1) for _ in range(3)]
+            bodies = [_body(words, next(numbers), tokens, 1) for _ in range(10)]
             await asyncio.sleep(0.5)
             since, seconds = len(arrivals) - 1, []
             for body in bodies:
@@ -138,7 +138,7 @@ async def _long_prompts(router: RunningRouter, words: Words, longest: int) -> Ta
                 seconds.append(router.process.cpu_seconds() - before)
                 await asyncio.sleep(0.1)
             gap = max(later - earlier for earlier, later in pairwise(arrivals[since:]))
-            cpu = statistics.median(seconds)
+            cpu = statistics.fmean(seconds)
             rows.append([f"{tokens}", f"{cpu * 1000:.0f}", f"{gap * 1000:.0f}"])
         bystander.cancel()
     columns = ["prompt tokens", "router CPU ms", "longest gap in another stream, ms"]

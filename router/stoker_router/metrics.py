@@ -251,6 +251,7 @@ class TenantMetrics:
 
     def count_tokens(self, usage: Usage) -> None:
         cached = min(usage.cached or 0, usage.prompt)
+        self.waiting()  # so that a tenant that has never waited shows a zero
         self.tokens("cached").inc(cached)
         self.tokens("uncached").inc(usage.prompt - cached)
         self.tokens("answer").inc(usage.answer)

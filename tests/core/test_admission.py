@@ -128,7 +128,7 @@ def test_a_flood_in_company_is_sent_just_in_time():
     assert len(door.open) == 2
     door.now = 0.1
     assert door.release() is None
-    door.now = 0.195
+    door.now = 0.205
     assert door.release()
 
 

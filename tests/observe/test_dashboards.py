@@ -31,6 +31,8 @@ CASES = {
         "0+10x60",
         {"requests_total{}": "0+100x60", 'errors_total{status="400"}': "0+50x60"},
     ),
+    "Shedding": ('tenant_requests_total{outcome="shed"}', "0+1x10 10x50", "0+1x60", {}),
+    "KeysFileBroken": ("keys_file_ok{}", "1x60", "0x60", {}),
     "RoutingLosesHits": ('tokens_by_cause_total{cause="spilled"}', "0+10x60", "0+50x60", TOKENS),
     "CacheTooSmall": ('tokens_by_cause_total{cause="evicted"}', "0+10x60", "0+50x60", TOKENS),
     "PrefixBroken": ('broken_prefix_tokens_total{breaker="id"}', "0+5x60", "0+30x60", TOKENS),
@@ -103,7 +105,7 @@ def test_each_alert_has_a_runbook_entry_and_every_metric_exists():
     assert {name for name in used if f"`{name.removesuffix('_bucket')}`" not in reference} == set()
 
 
-@pytest.mark.parametrize("name", ["overview", "cache", "schemas"])
+@pytest.mark.parametrize("name", ["overview", "cache", "tenants", "schemas"])
 def test_a_dashboard_survives_grafanas_own_models_and_is_complete(name):
     register_default_plugins()
     document = json.loads((ROOT / f"dashboards/{name}.json").read_text())

@@ -21,7 +21,8 @@ def told(reply):
     assert len({(e.get("id") or e["meta_info"]["id"], e.get("created")) for e in events}) == 1
     if meta := events[-1].get("meta_info"):
         assert all(events[-1]["text"].startswith(event["text"]) for event in events)
-        return events[-1] | {"meta_info": meta | {"id": "", "cached_tokens": 0}}
+        counts = meta["prompt_tokens"], meta["completion_tokens"]
+        return events[-1]["text"], events[-1]["output_ids"], meta["finish_reason"], counts
     choices = [choice for event in events for choice in event["choices"]]
     return (
         "".join(c.get("text") or c.get("delta", {}).get("content") or "" for c in choices),

@@ -14,6 +14,16 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: Over 5% of tries fail on a replica.}
+      - alert: StokerShedding
+        expr: sum by (namespace, tenant) (rate(stoker_tenant_requests_total{outcome="shed"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: A tenant's requests get 429 because the replicas are saturated.}
+      - alert: StokerKeysFileBroken
+        expr: min by (namespace) (stoker_keys_file_ok) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "The keys file cannot be used, so a revoked key may still work."}
       - alert: StokerRoutingLosesHits
         expr: |
           sum by (namespace, model) (rate(stoker_tokens_by_cause_total{cause=~"spilled|not_found|restarted"}[10m]))

@@ -51,6 +51,12 @@ spec:
             {{- if $router.learn }}
             - --learn
             {{- end }}
+            {{- if $router.keysSecret.name }}
+            - --keys-file=/keys/keys
+            {{- end }}
+            {{- if $router.isolateTenants }}
+            - --isolate-tenants
+            {{- end }}
             {{- if $router.registeredSchemasOnly }}
             - --registered-schemas-only
             {{- end }}
@@ -77,6 +83,9 @@ spec:
           resources: {{ toJson $router.resources }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if $router.keysSecret.name }}
+            - {name: keys, mountPath: /keys, readOnly: true} # with a subPath it would never change
+            {{- end }}
             {{- range $pools }}
             {{- include "stoker.fileMounts" . | trim | nindent 12 }}
             {{- end }}
@@ -85,6 +94,12 @@ spec:
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- with $router.keysSecret.name }}
+        - name: keys
+          secret:
+            secretName: {{ quote . }}
+            items: [{key: {{ quote $router.keysSecret.key }}, path: keys}]
+        {{- end }}
         {{- range $pools }}
         {{- include "stoker.fileVolumes" (list $ .) | trim | nindent 8 }}
         {{- end }}

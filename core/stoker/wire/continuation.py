@@ -19,13 +19,13 @@ _BEYOND_TEXT = frozenset({
     "watermark",
 })  # fmt: skip
 _TAIL_CHARACTERS = 256
+_UNKNOWN_FORM = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 #: Text to packed ids.
 Encode = Callable[[str], bytes]
 
 
 def can_continue(shape: Shape, fields: dict[str, Any]) -> bool:
-    """For a request that the engine has accepted."""
     if shape not in _DEFAULT_LIMITS:
         return False
     options = fields
@@ -86,7 +86,7 @@ class Continuation:
                 elif not self._fit_chunk(document):
                     return b""
                 return _event(document)
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except _UNKNOWN_FORM:
             pass  # the end mark, or a form that we do not know
         return event + b"\n\n"
 
@@ -121,7 +121,16 @@ class Continuation:
 def continuation(
     shape: Shape, fields: dict[str, Any], said: Said, encode: Encode | None, is_cumulative: bool
 ) -> Continuation | None:
-    """Without a tokenizer, each event counts as one token."""
+    """None if there is no way to ask. Without a tokenizer, each event counts as one token."""
+    try:
+        return _continuation(shape, fields, said, encode, is_cumulative)
+    except _UNKNOWN_FORM:
+        return None
+
+
+def _continuation(
+    shape: Shape, fields: dict[str, Any], said: Said, encode: Encode | None, is_cumulative: bool
+) -> Continuation | None:
     name, prompt = _raw_prompt(shape, fields)
     before = prompt[-_TAIL_CHARACTERS:] if isinstance(prompt, str) else ""
     edits: dict[str, Any] = {}

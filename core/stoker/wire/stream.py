@@ -47,7 +47,7 @@ class StreamScanner:
     def feed(self, data: bytes) -> bytes:
         if self._partial or not data.endswith(_END_OF_EVENT):
             data = self._whole_events(data)
-        if self.has_output and not self._is_marked(data) and not data.endswith(b"]\n\n"):
+        if self.has_output and not self._is_marked(data) and b"[DONE]" not in data:
             return data
         events = data.split(_END_OF_EVENT)
         rest = events.pop()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import NamedTuple
 
 import msgspec
 from redis import Redis
@@ -18,6 +19,12 @@ from stoker_bench.redis_server import redis_command
 
 # A frozen replica is given up after twice this.
 _STALL_SECONDS = 1.5
+
+
+class Operator(NamedTuple):
+    command: Sequence[object]
+    #: The addresses and ports that its pod objects have, for the replicas to listen on.
+    pods: Sequence[tuple[str, int]]
 
 
 @dataclass(eq=False)
@@ -87,17 +94,18 @@ class Part:
 class Deployment(ExitStack):
     """Three simulated replicas, two routers, Redis, and whatever keeps the replicas warm."""
 
-    def __init__(self, tokenizer: str, operator: Sequence[object] = ()) -> None:
-        """Without an operator's command, `stoker warm --watch` runs the same warming code."""
+    def __init__(self, tokenizer: str, operator: Operator | None = None) -> None:
+        """Without an operator, `stoker warm --watch` runs the same warming code."""
         super().__init__()
         ports = iter(free_ports(8))
         redis = Part("Redis", redis_command(port := next(ports)), url=f"redis://127.0.0.1:{port}")
-        self.replicas = [_replica(next(ports), tokenizer) for _ in range(3)]
+        places = operator.pods if operator else [("127.0.0.1", next(ports)) for _ in range(3)]
+        self.replicas = [_replica(*place, tokenizer) for place in places]
         shared = ["--redis-url", redis.url, "--worker-urls", *(r.url for r in self.replicas)]
         self.routers = [_router(next(ports), next(ports), shared) for _ in range(2)]
         warmer = Part("warmer", [*STOKER, "warm", "--watch", *shared])
         if operator:
-            warmer = Part("operator", [*operator, "--redis-url", redis.url])
+            warmer = Part("operator", [*operator.command, "--redis-url", redis.url])
         self.parts = [redis, *self.replicas, *self.routers, warmer]
 
     def start(self) -> None:
@@ -120,10 +128,10 @@ class Deployment(ExitStack):
         return sum(load.num_running_reqs + load.num_waiting_reqs for load in loads)
 
 
-def _replica(port: int, tokenizer: str) -> Part:
-    url = f"http://127.0.0.1:{port}"
+def _replica(host: str, port: int, tokenizer: str) -> Part:
+    url = f"http://{host}:{port}"
     command = [sys.executable, "-m", "stoker_bench.sim", "--model-path", tokenizer, "--port", port]
-    flags = ["--served-model-name", MODEL, "--chat-template", CHAT_TEMPLATE]
+    flags = ["--host", host, "--served-model-name", MODEL, "--chat-template", CHAT_TEMPLATE]
     return Part("replica", [*command, *flags, "--max-running-requests", 8], f"{url}/ready", url)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import aiohttp
 
 from stoker.prompts.loading import find_tokenizer
 from stoker_bench.chaos.caller import ALLOWED, Caller, small_socket
-from stoker_bench.chaos.parts import Deployment, Part
+from stoker_bench.chaos.parts import Deployment, Operator, Part
 from stoker_bench.model import CHAT_TEMPLATE
 from stoker_bench.scenario import load_keyer, load_words
 
@@ -36,7 +36,7 @@ def run_chaos(
     faults: int,
     seed: int,
     on_fault: Callable[[str], object],
-    operator: Sequence[object] = (),
+    operator: Operator | None = None,
 ) -> Verdict:
     with Deployment(str(find_tokenizer(tokenizer)), operator) as deployment:
         deployment.start()

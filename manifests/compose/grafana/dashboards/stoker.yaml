@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: Stoker, folder: Stoker, type: file, options: {path: /dashboards}}
