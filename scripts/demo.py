@@ -7,13 +7,15 @@ import sys
 import urllib.request
 from contextlib import ExitStack, suppress
 
+from pydantic import BaseModel, Field
 from rich.console import Console
 
 from scripts.engines import MODEL, has_gpu, install_engine, real_engines
+from stoker.client import AnswerError, Client
 from stoker.errors import StokerError
 from stoker.prompts.loading import find_tokenizer
 from stoker_bench.fleet import simulated_fleet
-from stoker_bench.processes import STOKER, Process
+from stoker_bench.processes import STOKER, Process, local_opener
 from stoker_bench.sim.server import ReplicaConfig
 
 SYSTEM = "You are a geography tutor. Answer in one short sentence, and never add anything else."
@@ -22,6 +24,12 @@ QUESTIONS = (
     "Which river runs through it?",
     "And where does it end?",
 )
+
+
+class City(BaseModel):
+    name: str = Field(max_length=20)
+    is_on_a_river: bool
+
 
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
@@ -41,7 +49,7 @@ def start_replicas(stack: ExitStack) -> list[str]:
 
 
 def converse(url: str) -> None:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct = local_opener()
     messages = [{"role": "system", "content": SYSTEM}]
     for question in QUESTIONS:
         messages.append({"role": "user", "content": question})
@@ -61,6 +69,13 @@ def converse(url: str) -> None:
         )
 
 
+def ask_for_a_type(url: str) -> None:
+    question = "Name the capital of France, and say whether it lies on a river."
+    with Client(url) as client, suppress(AnswerError):  # filler is no answer
+        answer = client.generate(City, question, temperature=0, max_tokens=60)
+        console.print(f"\n> client.generate(City, {question!r})\n  {answer!r}")
+
+
 def main() -> None:
     for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(kind, signal.default_int_handler)
@@ -72,8 +87,9 @@ def main() -> None:
         router.wait_until(lambda: "serving on" in router.output())
         router.wait_for(f"http://127.0.0.1:{admin_port}/readyz")
         converse(f"http://127.0.0.1:{port}/v1")
+        ask_for_a_type(f"http://127.0.0.1:{port}")
         console.print(f"\nServing {MODEL} at http://127.0.0.1:{port}/v1")
-        console.print(f"Metrics are at http://127.0.0.1:{admin_port}/metrics. Ctrl-C stops it all.")
+        console.print(f"Its status is at http://127.0.0.1:{admin_port}. Ctrl-C stops it all.")
         router.child.wait()
         raise StokerError(f"the router ended:\n{router.output()}")
 

@@ -38,13 +38,18 @@ def overhead(arguments: Namespace) -> None:
 
 def decision(arguments: Namespace) -> None:
     arguments.requests = arguments.requests or 30_000
-    print_tables([measure_decisions(_setups(arguments))])
+    setups = _setups(arguments)
+    with progress(3 * len(setups)) as step:
+        table = measure_decisions(setups, step)
+    print_tables([table])
 
 
 def registry(arguments: Namespace) -> None:
     _clean_up_on_sigterm()
     counts = arguments.schemas or [0, 1000, 10_000]
-    print_tables([measure_registry(counts, arguments.tokenizer_path)])
+    with progress(len(counts)) as step:
+        table = measure_registry(counts, arguments.tokenizer_path, step)
+    print_tables([table])
 
 
 def rollout(arguments: Namespace) -> None:

@@ -40,7 +40,9 @@ def register(add: Callable[..., Parser]) -> None:
     flag("--chat-template", type=Path, metavar="FILE", help="in place of the model's")
     flag("--json", action="store_true", help="print JSON, errors included")
 
-    dashboards = add("dashboards", help="Grafana dashboards")
+    dashboards = add(
+        "dashboards", help="upload the Grafana dashboards", description="Grafana dashboards."
+    )
     commands = dashboards.add_subparsers(title="commands", metavar="COMMAND", required=True)
     push = commands.add_parser(
         "push", help="upload them", description="Upload the dashboards. Needs the extra `grafana`."

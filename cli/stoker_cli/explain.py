@@ -17,6 +17,7 @@ from stoker.prompts.blocks import start_chain
 from stoker.prompts.keyer import Keyer, partition_of
 from stoker.prompts.loading import ModelFiles, load_model_files
 from stoker.wire.apis import logged_request
+from stoker_cli.progress import counted
 from stoker_cli.terminal import Terminal
 
 
@@ -71,7 +72,7 @@ def _of_log(keyer: Keyer, path: Path) -> dict[str, Any]:
     history, detector = History(DEFAULT_MAX_BLOCKS), Detector()
     found = []
     requests = tokens = seen = 0
-    for line, row in read_jsonl(path):
+    for line, row in counted(read_jsonl(path), "requests"):
         with _reading(f"{path}, line {line}"):
             api, body = logged_request(row)
             key = keyer.key(api.shape, body, model := str(body.get("model")))

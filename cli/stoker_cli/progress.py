@@ -1,11 +1,27 @@
 """Progress on standard error: a bar in a terminal, and a line for each tenth elsewhere."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from time import monotonic
+from typing import TypeVar
 
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
+
+T = TypeVar("T")
+_SECONDS_BETWEEN_COUNTS = 3
+
+
+def counted(items: Iterable[T], what: str) -> Iterator[T]:
+    """For work of unknown length. Short work says nothing."""
+    due = monotonic() + _SECONDS_BETWEEN_COUNTS
+    for done, item in enumerate(items):
+        if monotonic() > due:
+            due = monotonic() + _SECONDS_BETWEEN_COUNTS
+            print(f"{done:,} {what} so far", file=sys.stderr)
+        yield item
 
 
 @contextmanager

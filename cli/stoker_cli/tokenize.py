@@ -36,9 +36,10 @@ def _run(arguments: argparse.Namespace) -> None:
     from stoker.prompts.blocks import unpack
     from stoker.prompts.loading import load_model_files
     from stoker.wire.apis import logged_request
+    from stoker_cli.progress import counted
 
     keyer = load_model_files(arguments.tokenizer_path).keyer(arguments.chat_template)
-    for line, row in read_jsonl(arguments.requests):
+    for line, row in counted(read_jsonl(arguments.requests), "requests"):
         try:
             api, body = logged_request(row)
             prompts = keyer.prompts(api.shape, body)

@@ -3,11 +3,13 @@
 import statistics
 import tracemalloc
 from collections import deque
+from collections.abc import Callable
 from time import perf_counter
 
 import msgspec
 
-from stoker.placement.placer import Placement, Placer
+from stoker.placement.bookings import Placement
+from stoker.placement.placer import Placer
 from stoker.prompts.blocks import Key
 from stoker_bench.model import MODEL
 from stoker_bench.results import Percentiles
@@ -15,7 +17,7 @@ from stoker_bench.scenario import Setup, load_keyer, workload_of
 from stoker_bench.tables import Table
 
 
-def measure_decisions(setups: list[Setup]) -> Table:
+def measure_decisions(setups: list[Setup], on_step: Callable[[], object]) -> Table:
     rows = []
     for setup in setups:
         workload, keyer = workload_of(setup), load_keyer(setup.tokenizer, setup.chat_template)
@@ -23,11 +25,14 @@ def measure_decisions(setups: list[Setup]) -> Table:
             msgspec.msgpack.encode(keyer.key(request.api.shape, request.prompt(), MODEL))
             for request in workload.requests
         ]
+        on_step()
         _, times = _place_all(keys, setup.size.replicas, workload.cache_tokens)
+        on_step()
         tracemalloc.start()
         placer, _ = _place_all(keys, setup.size.replicas, workload.cache_tokens)
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
+        on_step()
         micros = Percentiles.of(times)
         figures = statistics.fmean(times), micros.p50, micros.p99, len(placer.index), held / 2**20
         rows.append([workload.name, *(f"{figure:,.0f}" for figure in figures)])

@@ -35,11 +35,15 @@ def free_ports(count: int, adjacent: bool = False) -> list[int]:
             return list(ports)
 
 
+def local_opener() -> urllib.request.OpenerDirector:
+    """It ignores the shell's proxy settings, which do not apply to loopback."""
+    return urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
 def fetch(url: str) -> bytes | None:
     """The body, or None for any failure."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(url, timeout=5) as answer:
+        with local_opener().open(url, timeout=5) as answer:
             return bytes(answer.read())
     except urllib.error.HTTPError as error:
         error.close()

@@ -4,8 +4,7 @@ import asyncio
 import json
 import statistics
 import urllib.error
-import urllib.request
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 from stoker.prompts.loading import find_tokenizer
@@ -15,6 +14,7 @@ from stoker.schemas.modes import Kind
 from stoker.schemas.text import digest_of, spell
 from stoker_bench.fleet import simulated_fleet
 from stoker_bench.model import MODEL
+from stoker_bench.processes import local_opener
 from stoker_bench.redis_server import RedisServer
 from stoker_bench.routers import Contender, start_routers
 from stoker_bench.sim.server import ReplicaConfig
@@ -32,7 +32,7 @@ def schema_text(number: int) -> str:
     return spell({"type": "object", "properties": properties, "required": list(properties)})
 
 
-def measure_registry(counts: Sequence[int], tokenizer: str) -> Table:
+def measure_registry(counts: Sequence[int], tokenizer: str, on_step: Callable[[], object]) -> Table:
     rows = []
     with simulated_fleet([ReplicaConfig(MODEL, str(find_tokenizer(tokenizer)))]) as workers:
         for count in counts:
@@ -42,6 +42,7 @@ def measure_registry(counts: Sequence[int], tokenizer: str) -> Table:
                 runs = [_start(contender, workers) for _ in range(_REPEATS)]
             ready, *others = map(statistics.median, zip(*runs, strict=True))
             rows.append([f"{count:,}", f"{ready:.2f}", *(f"{figure:.0f}" for figure in others)])
+            on_step()
     columns = ["schemas", "ready s", "RSS MiB", "first 422 ms", "next 422 ms", "413 ms"]
     return Table(f"A router's start, and its refusals; the median of {_REPEATS}", columns, rows)
 
@@ -68,7 +69,7 @@ def _start(contender: Contender, workers: Sequence[str]) -> list[float]:
 
 
 def _refusal_ms(url: str, body: bytes, status: int) -> float:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct = local_opener()
     began = perf_counter()
     try:
         direct.open(url, body).close()

@@ -9,10 +9,11 @@ from itertools import count
 
 from stoker.admission.gate import Gate
 from stoker.admission.queue import Party, Waiter
+from stoker.placement.bookings import Placement
 from stoker.placement.choice import Policy
 from stoker.placement.index import DEFAULT_MAX_BLOCKS
 from stoker.placement.mirror import CacheMirror
-from stoker.placement.placer import EVERY_REPLICA, Placement, Placer
+from stoker.placement.placer import EVERY_REPLICA, Placer
 from stoker.prompts.blocks import Key
 from stoker.prompts.keyer import Keyer
 from stoker.wire.usage import Usage

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stoker.placement.placer import Placement
+from stoker.placement.bookings import Placement
 from stoker_router.call import Call
 from stoker_router.errors import RouterError
 from stoker_router.exchange import Exchange

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from stoker.hot.items import Heat, HotGrammar, HotPrefix, HotTools, Item
 from stoker.hot.store import MOST_ITEMS, HotStore
 from stoker.hot.tally import Tally
-from stoker.placement.placer import Placement
+from stoker.placement.bookings import Placement
 from stoker.placement.shares import Shares
 from stoker.prompts.blocks import TOKEN_BYTES, tokens_in
 from stoker.prompts.keyer import Keyer, partition_of

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from stoker.admission.queue import FairQueue
-from stoker.placement.placer import Placer, Replica
+from stoker.placement.bookings import Replica
+from stoker.placement.placer import Placer
 from stoker.service import lag_histogram
 from stoker.wire.usage import Usage
 

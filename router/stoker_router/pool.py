@@ -11,8 +11,9 @@ from stoker.admission.gate import Gate
 from stoker.errors import StokerError
 from stoker.gossip import Warmed
 from stoker.hot.store import scope_of
+from stoker.placement.bookings import Replica
 from stoker.placement.mirror import CacheMirror
-from stoker.placement.placer import Placer, Replica
+from stoker.placement.placer import Placer
 from stoker.prompts.loading import ModelFiles
 from stoker.recent import Recent
 from stoker.tasks import Tasks, in_daemon_thread

@@ -12,7 +12,7 @@ from stoker_bench.processes import Process, free_ports
 from tests.cluster.release import POOL, Release, gpus
 from tests.cluster.scraping import next_scrapes, panel_queries, point_at_pods, prometheus, query
 from tests.cluster.support import condition, soon
-from tests.support import Http, chat, text
+from tests.support import Http, as_tenant, chat, text
 from tests.warming.test_warming import prefix
 
 DECLARED, LEARNED = text("declared", 130), text("learned", 130)
@@ -58,7 +58,7 @@ async def release(space, engine_dir, tmp_path):
     await gpus(2)
     values = {
         "pools": {"default": on_cpu(engine_dir)},
-        "router": {"learn": True},
+        "router": {"learn": True, "keysSecret": {"name": "tenants"}},
         "operator": {"replicas": 1},
         "ingress": {"enabled": True},
         "registry": {
@@ -67,6 +67,8 @@ async def release(space, engine_dir, tmp_path):
         },
     }
     release = Release(space, values)
+    keys_file = "--from-literal=keys.yaml=tenants: {team: {keys: [team-key], models: []}}"
+    await space.kubectl("create", "secret", "generic", "tenants", keys_file)
     await release.provide_volumes(engine_dir / "model", tmp_path)
     yield release
     await release.print_logs()
@@ -144,6 +146,7 @@ async def test_a_replaced_pod_serves_only_once_it_is_warm_and_the_dashboards_sho
         return (await client.get("/v1/models")).status == 200
 
     await soon(is_routed)
+    assert (await client.post(chat(), **as_tenant("team-key"))).status == 403
     await point_at_pods(scraper, release)
     await check_dashboards(scraper, client, space.name)
     sdk = await asyncio.to_thread(

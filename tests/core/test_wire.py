@@ -95,3 +95,10 @@ def test_nesting_is_refused_just_past_the_limit():
     for depth in (MAX_DEPTH + 1, 100_000):
         with pytest.raises(StokerError, match="deeper than 128"):
             Body.parse(nested(depth))
+
+
+def test_the_end_mark_counts_with_a_comment_behind_it_in_the_same_packet():
+    scanner = StreamScanner(Shape.COMPLETION)
+    scanner.feed(b'data: {"choices": [{"text": "a"}]}\n\n')
+    scanner.feed(b"data: [DONE]\n\n: ping\n\n")
+    assert scanner.finished

@@ -1,11 +1,10 @@
 import json
-import urllib.request
 
 import pytest
 
 from scripts.engines import real_engines
 from stoker_bench.model import CHAT_TEMPLATE
-from stoker_bench.processes import free_ports
+from stoker_bench.processes import free_ports, local_opener
 
 CACHE_TOKENS = 1200
 
@@ -28,7 +27,7 @@ def engine_pair(engine_dir):
 @pytest.fixture
 def engines(engine_pair):
     """The pair, with empty caches."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct = local_opener()
     for url in engine_pair:
         direct.open(f"{url}/flush_cache?timeout=60", b"").close()
     return engine_pair

@@ -57,7 +57,7 @@ def upstream(data):
         assert len(ends) == 1
         exchange.usage()
         assert exchange.outcome >= 100
-        return None if exchange.error else (exchange.outcome, exchange.held())
+        return None if exchange.error else (exchange.outcome, exchange.held().rstrip(b"\n"))
 
     shape, data = SHAPES[data[0] % len(SHAPES)], data[1:]
     assert receive([data]) == receive(pieces(data, 7))

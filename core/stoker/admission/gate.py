@@ -5,7 +5,8 @@ from collections import Counter
 from typing import Generic, TypeVar
 
 from stoker.admission.queue import FairQueue, Party, Waiter
-from stoker.placement.placer import EVERY_REPLICA, Placer, Replica
+from stoker.placement.bookings import Replica
+from stoker.placement.placer import EVERY_REPLICA, Placer
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import cast
 
+from stoker.placement.bookings import Replica
 from stoker.placement.index import DEFAULT_MAX_BLOCKS, CacheIndex
-from stoker.placement.placer import Replica
 from stoker.prompts.blocks import (
     TOKEN_BYTES,
     Chain,
