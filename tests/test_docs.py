@@ -34,7 +34,8 @@ def commands(*starts, pages=PAGES):
 def test_every_link_leads_to_a_file_and_a_heading():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / path if path else page).exists(), (page, path)
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
                 names = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]

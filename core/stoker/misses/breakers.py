@@ -11,7 +11,6 @@ from stoker.prompts.encoder import Encoder
 #: A request with fewer new tokens is not worth a look.
 FEWEST_NEW_TOKENS = 128
 MAX_CHARS = 8 * 2**20
-_MOST_KEPT = 2000
 _ANCHORS = 24
 _CANDIDATES = 4
 
@@ -30,7 +29,8 @@ class _Kept(NamedTuple):
 class Detector:
     """It keeps recent prompts in memory, up to `MAX_CHARS`, and finds the likest by MinHash."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_kept: int = 2000) -> None:
+        self._most_kept = most_kept
         self._kept: OrderedDict[int, _Kept] = OrderedDict()
         self._last_with: dict[int, int] = {}
         self._chars = self._count = 0
@@ -58,7 +58,7 @@ class Detector:
         self._kept[self._count] = kept
         self._last_with |= dict.fromkeys(kept.anchors, self._count)
         self._chars += _size(kept.prompt)
-        while self._chars > MAX_CHARS or len(self._kept) > _MOST_KEPT:
+        while self._chars > MAX_CHARS or len(self._kept) > self._most_kept:
             number, (prompt, anchors) = self._kept.popitem(last=False)
             self._chars -= _size(prompt)
             for anchor in anchors:

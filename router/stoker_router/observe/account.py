@@ -13,6 +13,8 @@ from stoker_router.metrics import Metrics, children
 WINDOW_SECONDS = 300
 _SLICE_SECONDS = 5
 _MOST_SAMPLES_IN_A_SLICE = 200
+# Enough to hold, 98 times in 100, a like request for any kind that is 1% of the samples.
+_SAMPLES_KEPT = 400
 
 
 class Slice:
@@ -39,7 +41,7 @@ class Window(NamedTuple):
 class Account:
     def __init__(self, model: str, metrics: Metrics, max_blocks: int, now: float) -> None:
         self.history = History(max_blocks)
-        self.detector = Detector()
+        self.detector = Detector(_SAMPLES_KEPT)
         #: Requests since the detector last had a sample. The next sample stands for them all.
         self.unsampled = 0
         self.check_tokens_at = 0.0
