@@ -1,7 +1,7 @@
 """A client's request, ready to be sent to any replica."""
 
-import os
 from dataclasses import dataclass, field
+from random import getrandbits
 from typing import Any, NamedTuple
 
 from stoker.misses.history import Recall
@@ -93,9 +93,8 @@ class Call:
         edits: dict[str, Any] = {}
         if self.adds_usage:
             edits["stream_options"] = (fields.get("stream_options") or {}) | {"include_usage": True}
-        for name in _RANK_FIELDS:
-            if fields.get(name) is not None:
-                edits[name] = target.rank
+        for name in fields.keys() & _RANK_FIELDS:
+            edits[name] = target.rank
         if target.rank is not None:
             headers += b"x-data-parallel-rank: %d\r\n" % target.rank
             if self.api.shape is Shape.GENERATE:  # it does not read the header
@@ -103,7 +102,7 @@ class Call:
         request_id = None
         if self.api.id_field:
             # The engine aborts by prefix and refuses duplicates, so a client's own id is unsafe.
-            request_id = os.urandom(16).hex()
+            request_id = f"{getrandbits(128):032x}"
             if self.api.shape is Shape.RESPONSES:
                 request_id = new_response_id(self.tenant, target.replica.name)
             edits[self.api.id_field] = request_id

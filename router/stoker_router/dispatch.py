@@ -140,7 +140,7 @@ class Dispatcher:
     def _load_fell(self, call: Call) -> None:
         if self._peers:
             self._peers.load_changed()
-        if call.pool.gate.queue:
+        if call.pool.gate.queue.count:
             self._admission.release(call.pool)
 
     def _mark_down(self, attempt: Attempt) -> None:

@@ -33,6 +33,8 @@ class Exchange:
         self.heard_at = monotonic()
         #: Takes the events of a stream once it is on its way to the client.
         self.sink: Callable[[bytes], None] | None = None
+        #: Gets the same events, after the client has.
+        self.tap: Callable[[bytes], None] | None = None
         self.when_ended: Callable[[], None] | None = None
         self._shape = shape
         self._hide_usage = hide_usage
@@ -113,6 +115,8 @@ class Exchange:
         if self.sink and events:
             self.heard_at = monotonic()
             self.sink(events)
+            if self.tap:
+                self.tap(events)
             return
         if events:
             self._held.append(events)

@@ -36,12 +36,7 @@ class Intake:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def parse(self, request: Request) -> Body:
-        if request.headers.get(b"content-encoding", b"identity") != b"identity":
-            raise RouterError(415, "compressed_body", "send the request body uncompressed")
-        return await self.read(request.body)
-
-    async def read(self, raw: bytes) -> Body:
+    async def parse(self, raw: bytes) -> Body:
         try:
             if len(raw) <= _INLINE_BYTES:
                 return Body.parse(raw)
@@ -87,10 +82,14 @@ class Intake:
         return call
 
     def _edits(self, call: Call, fields: dict[str, Any]) -> dict[str, Any]:
+        tenant, engine = call.tenant, call.pool.identity.info
+        edits: dict[str, Any] = {}
         if self._settings.keys_file or self._settings.isolate_tenants:
             rules.refuse_internal_fields(fields)
-        edits = rules.salt_edits(call.tenant, call.api, fields)
-        edits |= rules.priority_edits(call.tenant, call.api, fields, call.pool.identity.info)
+        if tenant.is_isolated or "cache_salt" in fields:
+            edits |= rules.salt_edits(tenant, call.api, fields)
+        if engine.enable_priority_scheduling or fields.get("priority") is not None:
+            edits |= rules.priority_edits(tenant, call.api, fields, engine)
         if call.adapter and fields["model"] == call.adapter:
             # The engine lists an adapter under its bare name, but would run the base model for it.
             edits["model"] = f"{call.pool.model}:{call.adapter}"

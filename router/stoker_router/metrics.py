@@ -1,7 +1,7 @@
 """Prometheus metrics. Labels come from the fleet and from bounded lists, never from a request."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from operator import truediv
 from typing import Any, TypeVar
 
@@ -246,16 +246,21 @@ class TenantMetrics:
     def __init__(self, metrics: Metrics, name: str) -> None:
         self.name = name
         self.requests = children(metrics.tenant_requests, [name])
-        self.tokens = children(metrics.tenant_tokens, [name])
+        self._of_kind = children(metrics.tenant_tokens, [name])
         self.first_token = children(metrics.tenant_first_token, [name])
         self.waiting = children(metrics.tenant_waiting, [name])
 
     def count_tokens(self, usage: Usage) -> None:
         cached = min(usage.cached or 0, usage.prompt)
+        of_cached, of_uncached, of_answer = self._tokens
+        of_cached.inc(cached)
+        of_uncached.inc(usage.prompt - cached)
+        of_answer.inc(usage.answer)
+
+    @cached_property
+    def _tokens(self) -> list[Counter]:
         self.waiting()  # so that a tenant that has never waited shows a zero
-        self.tokens("cached").inc(cached)
-        self.tokens("uncached").inc(usage.prompt - cached)
-        self.tokens("answer").inc(usage.answer)
+        return [self._of_kind(kind) for kind in ("cached", "uncached", "answer")]
 
 
 class ReplicaMetrics:

@@ -17,6 +17,9 @@ from stoker_router.front import Client, Request
 from stoker_router.intake import Intake
 from stoker_router.metrics import Metrics
 
+# What all of a model's transcripts keep unread, about 30 MiB, and so at most 1,000 for each.
+_UNREAD_PIECES, _FEWEST_SHARERS = 100_000, 100
+
 
 class Relay:
     def __init__(self, intake: Intake, dispatcher: Dispatcher, metrics: Metrics) -> None:
@@ -39,10 +42,11 @@ class Relay:
             transcript = None
             if original:
                 info = call.pool.identity.info
-                transcript = Transcript(call.api.shape, info.incremental_streaming_output)
-            await stream_through(
-                request.client, exchange, lines, transcript.record if transcript else None
-            )
+                pieces = _UNREAD_PIECES // (call.pool.gate.open + _FEWEST_SHARERS) + 16
+                transcript = Transcript(call.api.shape, info.incremental_streaming_output, pieces)
+                transcript.record(exchange.held())
+                exchange.tap = transcript.record
+            await stream_through(request.client, exchange, lines)
             if exchange.error and not (
                 transcript and await self._carry_on(request.client, attempt, original, transcript)
             ):
@@ -61,7 +65,7 @@ class Relay:
                 said = transcript.said()
                 if said is None or isinstance(attempt.exchange.error, SilenceError):
                     return False
-                body, encoder = await self._intake.read(original), call.pool.keyer.encoder
+                body, encoder = await self._intake.parse(original), call.pool.keyer.encoder
                 encode = encoder.encode if encoder.has_tokenizer else None
                 rest = await asyncio.to_thread(
                     continuation,
@@ -99,4 +103,6 @@ def _if_it_can_continue(call: Call) -> bytes:
 
 
 def _spliced(rest: Continuation, transcript: Transcript, events: bytes) -> bytes:
-    return transcript.record(rest.splice(events))
+    if events := rest.splice(events):
+        transcript.record(events)
+    return events

@@ -86,6 +86,11 @@ class ClientRoutes:
         if request.method != method and (request.method, method) != (b"HEAD", b"GET"):
             allowed = b"allow: %b\r\n" % method
             raise RouterError(405, "method_not_allowed", f"use {method.decode()}", allowed)
+        if (
+            method == b"POST"
+            and request.headers.get(b"content-encoding", b"identity") != b"identity"
+        ):
+            raise RouterError(415, "compressed_body", "send the request body uncompressed")
         return handler
 
     def refusal(self, path: bytes, error: RouterError) -> Response:
@@ -101,7 +106,7 @@ class ClientRoutes:
 
     async def _infer(self, api: Api, tenant: Tenant, request: Request) -> Response | None:
         tenant.count_request()
-        body = await self._intake.parse(request)
+        body = await self._intake.parse(request.body)
         constraint = None
         if api.computes and not CONSTRAINT_FIELDS.isdisjoint(body.fields):
             constraint = await self._constraints.apply(api.shape, body)

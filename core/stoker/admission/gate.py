@@ -1,7 +1,6 @@
 """One model's door: requests wait here while no replica has room."""
 
 import math
-from collections import Counter
 from typing import Generic, TypeVar
 
 from stoker.admission.queue import FairQueue, Party, Waiter
@@ -25,7 +24,8 @@ class Gate(Generic[T]):
     def __init__(self, placer: Placer) -> None:
         self.queue: FairQueue[T] = FairQueue()
         #: Requests that have been let in and are still open.
-        self.inside: Counter[Party] = Counter()
+        self.inside: dict[Party, int] = {}
+        self.open = 0
         #: How many share these replicas, this one included.
         self.routers = 1
         self._placer = placer
@@ -41,24 +41,29 @@ class Gate(Generic[T]):
                 self._company_until = now + _COMPANY_SECONDS
             self._last_party = party
         self._placer.is_contested = now < self._company_until
-        if self.queue:
+        if self.queue.count:
             return False
+        serving = self._placer.serving
+        for replica in serving:  # the usual case, at a fraction of the cost
+            if not replica.queued and 2 * (replica.active + replica.unseen_active) < replica.slots:
+                return True
         self._placer.advance(now)
-        for replica in self._placer.serving:
+        for replica in serving:
             if self._has_slot(replica, now < self._company_until) and self._is_due(replica, now):
                 return True
-        return not self._placer.serving  # placement will say that there is none
+        return not serving  # placement will say that there is none
 
     def keeps_spare_from(self, party: Party, now: float) -> bool:
         return now < self._company_until and not self._is_light(party)
 
     def enter(self, party: Party) -> None:
-        self.inside[party] += 1
+        self.inside[party] = self.inside.get(party, 0) + 1
+        self.open += 1
 
     def leave(self, party: Party) -> None:
-        self.inside[party] -= 1
-        if not self.inside[party]:
-            del self.inside[party]
+        if left := self.inside.pop(party) - 1:
+            self.inside[party] = left
+        self.open -= 1
 
     def release(self, now: float) -> tuple[Waiter[T], int] | None:
         """Take the next waiter that there is room for, with the replicas to place it among.
@@ -107,8 +112,8 @@ class Gate(Generic[T]):
 
     def _is_light(self, party: Party) -> bool:
         weights = party.weight + sum(other.weight for other in self.inside if other != party)
-        fair = self.inside.total() * party.weight / weights
-        return self.inside[party] < _LIGHT_SHARE * fair
+        fair = self.open * party.weight / weights
+        return self.inside.get(party, 0) < _LIGHT_SHARE * fair
 
     def _has_slot(self, replica: Replica, keeps_spare: bool = False) -> bool:
         active = replica.active + (replica.unseen_active if self._placer.conditions.unseen else 0)

@@ -69,12 +69,12 @@ class Line(Generic[T]):
 class FairQueue(Generic[T]):
     def __init__(self) -> None:
         self.bytes = 0
-        self._count = 0
+        self.count = 0
         #: In the order of their turns.
         self._lines: OrderedDict[Party, Line[T]] = OrderedDict()
 
     def __len__(self) -> int:
-        return self._count
+        return self.count
 
     def lines(self) -> Iterator[Line[T]]:
         return (line for line in self._lines.values() if line.waiters)
@@ -85,7 +85,7 @@ class FairQueue(Generic[T]):
         line.waiters[waiter] = None
         line.bytes += waiter.bytes
         self.bytes += waiter.bytes
-        self._count += 1
+        self.count += 1
 
     def discard(self, waiter: Waiter[T]) -> None:
         line = self._lines.get(waiter.party)
@@ -94,8 +94,8 @@ class FairQueue(Generic[T]):
         del line.waiters[waiter]
         line.bytes -= waiter.bytes
         self.bytes -= waiter.bytes
-        self._count -= 1
-        if not self._count:
+        self.count -= 1
+        if not self.count:
             self._lines.clear()
         elif not line.waiters and line.deficit >= 0:
             del self._lines[line.party]

@@ -21,6 +21,11 @@ _MARKS = {
     Shape.MESSAGES: re.compile(rb"event: (?:message_|error)"),
     Shape.RESPONSES: re.compile(rb"event: (?:response\.(?:completed|incomplete|failed)|error)"),
 }
+# How nearly every event of a chat ends. To see that is several times quicker than a search.
+_PLAIN_ENDS = tuple(
+    b'"finish_reason":null,"matched_stop":null}]' + end for end in (b"}", b',"usage":null}')
+)
+_PLAIN_EVENT_ENDS = tuple(end + _END_OF_EVENT for end in _PLAIN_ENDS)
 _ANTHROPIC_STATUS = {"rate_limit_error": 429, "api_error": 500, "overloaded_error": 503}
 
 
@@ -47,7 +52,11 @@ class StreamScanner:
     def feed(self, data: bytes) -> bytes:
         if self._partial or not data.endswith(_END_OF_EVENT):
             data = self._whole_events(data)
-        if self.has_output and not self._is_marked(data) and b"[DONE]" not in data:
+        elif (
+            self.has_output and data.endswith(_PLAIN_EVENT_ENDS) and data.find(10) == len(data) - 2
+        ):
+            return data
+        if self.has_output and not self._is_marked(data) and data.find(b"[DONE]") < 0:
             return data
         events = data.split(_END_OF_EVENT)
         rest = events.pop()
@@ -67,7 +76,7 @@ class StreamScanner:
     def _keep(self, event: bytes) -> bool:
         if event.endswith(b"data: [DONE]"):
             self.finished = True
-        elif not self.has_output or self._is_marked(event):
+        elif not self.has_output or (self._is_marked(event) and not event.endswith(_PLAIN_ENDS)):
             try:
                 return self._read(orjson.loads(event.partition(b"data:")[2]))
             except (ValueError, KeyError, TypeError, AttributeError):

@@ -7,7 +7,6 @@ import orjson
 
 from stoker.wire.apis import Shape
 
-_PIECES_BEFORE_FOLDING = 32
 _CUMULATIVE_PIECES_KEPT = 4
 
 
@@ -54,7 +53,9 @@ class Said(NamedTuple):
 
 
 class Transcript:
-    def __init__(self, shape: Shape, is_incremental: bool) -> None:
+    def __init__(self, shape: Shape, is_incremental: bool, most_pieces: int = 32) -> None:
+        """Up to `most_pieces` are kept as they came, since most transcripts are never read."""
+        self._most_pieces = most_pieces
         #: Whether each event repeats the whole answer so far.
         self.is_cumulative = shape is Shape.GENERATE and not is_incremental
         self._shape = shape
@@ -66,17 +67,16 @@ class Transcript:
         self._is_plain = True
         self._is_finished = self._has_usage = False
 
-    def record(self, events: bytes) -> bytes:
-        """Takes whole events, and gives them back."""
+    def record(self, events: bytes) -> None:
+        """Takes whole events."""
         pieces = self._pieces
         pieces.append(events)
         if not self._first:
             self._first = events.partition(b"\n\n")[0]
         if self.is_cumulative:
             del pieces[:-_CUMULATIVE_PIECES_KEPT]
-        elif len(pieces) >= _PIECES_BEFORE_FOLDING:
+        elif len(pieces) >= self._most_pieces:
             self._fold()
-        return events
 
     def said(self) -> Said | None:
         """None if the stream held anything but plain text."""

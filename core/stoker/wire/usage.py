@@ -21,7 +21,13 @@ def read_usage(shape: Shape, document: Any) -> Usage | None:
         usage = _read(shape, document)
     except (KeyError, TypeError, AttributeError):
         return None
-    return usage if all(type(count) is int and count >= 0 for count in usage if count) else None
+    prompt, cached, answer = usage
+    if (
+        type(prompt) is type(answer) is type(cached or 0) is int
+        and min(prompt, answer, cached or 0) >= 0
+    ):
+        return usage
+    return None
 
 
 def usage_of_answer(shape: Shape, answer: bytes) -> Usage | None:

@@ -71,7 +71,7 @@ class Structured:
 
     async def handle(self, tenant: Tenant, request: Request) -> Response | None:
         tenant.count_request()
-        typed = _parsed((await self._intake.parse(request)).fields)
+        typed = _parsed((await self._intake.parse(request.body)).fields)
         contract = await self._contract(typed)
         chat = _chat(typed, contract, self._intake.context_tokens(typed.model, tenant))
         request.headers[b"content-type"] = b"application/json"

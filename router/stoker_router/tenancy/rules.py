@@ -41,7 +41,7 @@ def priority_edits(
 ) -> dict[str, Any]:
     """The tenant's priority, unless the client asks for a lower one."""
     asked = fields.get("priority")
-    if api.shape is Shape.MESSAGES or (asked is None and not engine.enable_priority_scheduling):
+    if api.shape is Shape.MESSAGES:  # it has no such field
         return {}
     sign = -1 if engine.schedule_low_priority_values_first else 1
     if type(asked) is int and sign * asked <= tenant.party.priority:
