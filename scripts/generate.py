@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from scripts import reference, schemas
+from scripts.figure import first_token_chart
 from stoker_dashboards.build import dashboards
 
 ROOT = Path(__file__).parents[1]
@@ -16,6 +17,7 @@ INSTALL = "manifests/install/stoker.yaml"
 def from_code() -> dict[str, str]:
     return {
         "docs/reference.md": reference.page(),
+        "docs/first-token.svg": first_token_chart((ROOT / "docs/benchmarks.md").read_text()),
         "charts/stoker/values.yaml": schemas.values_file(),
         "charts/stoker/values.schema.json": schemas.values_schema(),
         "charts/stoker/crds/schemaregistry.yaml": schemas.crd(),

@@ -1,5 +1,6 @@
 """`stoker router`, `stoker operator` and `stoker warm`"""
 
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
@@ -43,4 +44,5 @@ def _warm(arguments: Namespace) -> int:
 
     from stoker_operator.standalone import warm
 
+    print(f"Warming, for up to {settings.seconds:g} s once an engine is up", file=sys.stderr)
     return 0 if uvloop.run(warm(settings, partial(print, flush=True))) else 1

@@ -33,7 +33,6 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
             wanted, changes = declared(), registry.copy.changes
             urls = worker_names(settings.worker_urls)
             jobs = [warmer.add(url, url, url, wanted) for url in urls]
-            say(f"Warming {len(jobs)} engines, for up to {settings.seconds:g} s once each is up")
             give_up_at = monotonic() + settings.seconds
             said: set[str] = set()
             while True:

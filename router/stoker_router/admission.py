@@ -39,7 +39,7 @@ class Admission:
     def lets_through(self, call: Call) -> bool:
         if self._settings.disable_queue or not call.api.computes:
             return True
-        return call.pool.gate.lets_through(call.tenant.party, monotonic())
+        return call.pool.gate.lets_through(call.tenant.party, monotonic(), call.pinned_bit)
 
     async def wait(
         self, call: Call, place: Place, undo: Callable[[Attempt], None]
@@ -48,7 +48,9 @@ class Admission:
         pool, tenant, loop = call.pool, call.tenant, asyncio.get_running_loop()
         size = len(call.body.raw if call.body else b"") + len(call.headers) + _BYTES_BESIDE_THE_BODY
         held = _Held(place, loop.create_future())
-        waiter = Waiter(tenant.party, call.key, size, monotonic(), held)
+        waiter = Waiter(
+            tenant.party, call.key, size, monotonic(), held, call.width, call.pinned_bit
+        )
         pool.gate.queue.add(waiter)
         self._pools.add(pool)
         self.release(pool)

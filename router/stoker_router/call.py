@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from stoker.misses.history import Recall
 from stoker.prompts.blocks import Key
-from stoker.wire.apis import Api, Shape, answer_limit
+from stoker.wire.apis import Api, Shape, answer_limit, is_true, width_of
 from stoker.wire.body import Body
 from stoker.wire.constraints import Grammar
 from stoker_router.pool import Pool, Target
@@ -43,6 +43,7 @@ class Call:
     constraint: Constraint | None = None
     has_tools: bool = False
     answer_limit: int | None = None
+    width: int = 1
     #: What was known of its prompt when it came.
     recall: Recall = Recall()  # noqa: RUF009
     #: The client's own x-request-id and traceparent.
@@ -68,6 +69,11 @@ class Call:
         return "structured" if self.constraint else "tools" if self.has_tools else "plain"
 
     @property
+    def pinned_bit(self) -> int:
+        target = self.pool.targets.get(self.pinned) if self.pinned else None
+        return target.replica.bit if target else 0
+
+    @property
     def prompt_tokens(self) -> int:
         """A guess, if it has no key."""
         return self.key.tokens if self.key else len(self.body.raw) // 4 if self.body else 0
@@ -76,12 +82,13 @@ class Call:
         self.body = body
         self.answer_limit = answer_limit(self.api.shape, body.fields)
         self.has_tools = bool(body.fields.get("tools"))
-        self.streams = body.fields.get("stream") is True
+        self.streams = is_true(body.fields.get("stream"))
+        self.width = width_of(self.api.shape, body.fields)
         has_usage = self.pool.identity.info.stream_response_default_include_usage
         if self.streams and self.api.shape in (Shape.CHAT, Shape.COMPLETION) and not has_usage:
             options = body.fields.get("stream_options")
             self.adds_usage = options is None or (
-                isinstance(options, dict) and not options.get("include_usage")
+                isinstance(options, dict) and not is_true(options.get("include_usage"))
             )
 
     def for_replica(self, target: Target) -> tuple[bytes, bytes, str | None]:

@@ -5,7 +5,6 @@ from functools import partial
 from time import monotonic
 
 from stoker.placement.placer import EVERY_REPLICA
-from stoker.wire.usage import Usage
 from stoker_router.admission import Admission
 from stoker_router.attempt import Attempt
 from stoker_router.call import Call
@@ -62,9 +61,9 @@ class Dispatcher:
         if usage and usage.cached is None and target.reports_cache:
             usage = usage._replace(cached=0)  # some routes leave a zero out
         if call.tenant.tokens and call.api.computes and not retried:
-            call.tenant.spend(0, _tokens_used(attempt, usage) - call.charged)
+            call.tenant.spend(0, attempt.tokens_used(usage) - call.charged)
         call.pool.placer.finish(attempt.placement, usage)
-        call.pool.gate.leave(call.tenant.party)
+        call.pool.gate.leave(call.tenant.party, call.width)
         if outcome == 200 and call.api.computes:
             worker.failures_in_a_row, worker.progress_at = 0, monotonic()
         elif outcome >= 500:
@@ -163,13 +162,14 @@ class Dispatcher:
                 now,
                 answer_limit=call.answer_limit,
                 streams=call.streams,
+                width=call.width,
                 avoid=avoid,
                 among=among,
                 keeps_spare=pool.gate.keeps_spare_from(party, now),
             )
         if placement is None:
             return None
-        pool.gate.enter(party)
+        pool.gate.enter(party, call.width)
         name = placement.replica.name
         if self._peers:
             self._peers.placed(pool.model, name, call.key)
@@ -201,15 +201,3 @@ class Dispatcher:
                 # It was no idle close, then: the replica died, perhaps of this request.
                 self._mark_down(attempt)
                 attempt.exchange.error = UpstreamError("closed the connection")
-
-
-def _tokens_used(attempt: Attempt, usage: Usage | None) -> int:
-    """A client that leaves gets no usage, and pays for the time that it was served."""
-    if usage:
-        return usage.prompt + usage.answer
-    call, rates = attempt.call, attempt.call.pool.placer.conditions.rates
-    if attempt.exchange.outcome != 499:
-        return 0
-    step = rates.base + rates.step * attempt.target.replica.active
-    written = int((monotonic() - (attempt.first_token_at or attempt.placed_at)) / step)
-    return call.charged + min(written, written if call.answer_limit is None else call.answer_limit)

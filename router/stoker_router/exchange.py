@@ -47,6 +47,10 @@ class Exchange:
         return self.scanner is not None and self.scanner.has_output
 
     @property
+    def is_paused(self) -> bool:
+        return bool(self.sink and self.connection and not self.connection.transport.is_reading())
+
+    @property
     def outcome(self) -> int:
         """The HTTP status that describes how it went, whatever status it began with."""
         scanner = self.scanner

@@ -95,7 +95,6 @@ class Client(asyncio.Protocol):
         self.source: asyncio.ReadTransport | None = None
         self._is_behind = False
         self._front = front
-        self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
@@ -227,7 +226,7 @@ class Client(asyncio.Protocol):
         self._pieces.clear()
         self._incoming, self._began, self._received = None, False, 0
         self.deadline = float("inf")
-        self.task = self._loop.create_task(self._answer(request, handler))
+        self.task = asyncio.create_task(self._answer(request, handler))
 
     def _ignore_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 on every request. The parser stops at such a head, so a new

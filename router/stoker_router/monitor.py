@@ -172,9 +172,10 @@ class Monitor:
             self._join(self.pool)
         if self._work_done != before:
             self.worker.progress_at = monotonic()
+        unread = sum(exchange.is_paused for exchange in self.worker.exchanges)
         for load in loads:
             if 0 <= load.dp_rank < len(self._targets):
-                self.pool.placer.take_report(self._targets[load.dp_rank].replica.name, load)
+                self.pool.placer.take_report(self._targets[load.dp_rank].replica.name, load, unread)
 
     def _publish(self) -> None:
         for target in self._targets:

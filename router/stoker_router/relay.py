@@ -66,13 +66,12 @@ class Relay:
                 if said is None or isinstance(attempt.exchange.error, SilenceError):
                     return False
                 body, encoder = await self._intake.parse(original), call.pool.keyer.encoder
-                encode = encoder.encode if encoder.has_tokenizer else None
                 rest = await asyncio.to_thread(
                     continuation,
                     call.api.shape,
                     body.fields,
                     said,
-                    encode,
+                    encoder if encoder.has_tokenizer else None,
                     transcript.is_cumulative,
                 )
                 if rest is None:

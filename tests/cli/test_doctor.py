@@ -13,6 +13,7 @@ from stoker_cli.doctor.host import check_host
 from stoker_cli.main import run
 from tests.support import until
 
+pytestmark = pytest.mark.slow
 PARSER = {"tool_call_parser": "qwen25"}
 
 

@@ -1,6 +1,8 @@
 import asyncio
 import datetime
+import functools
 import json
+import pickle
 import subprocess
 import sys
 from typing import Annotated, Literal
@@ -13,6 +15,7 @@ from stoker.errors import StokerError
 from stoker_bench.processes import free_ports
 from tests.support import inference
 
+pytestmark = pytest.mark.slow
 GOOD = '{"id": 7, "vendor": "Acme", "due": "2026-01-31"}'
 NEGATIVE, EMPTY = GOOD.replace("7", "-7"), GOOD.replace("Acme", "N/A")
 
@@ -114,6 +117,13 @@ async def test_a_function_becomes_a_tool_whose_arguments_are_validated_before_it
     assert booked == [(datetime.date(2026, 2, 1), 2)]
     with pytest.raises(StokerError, match="needs a type"):
         await client.choose_tool([lambda anything: None], "Hello")
+    with pytest.raises(StokerError, match="has a name"):
+        await client.choose_tool([functools.partial(book)], "Hello")
+
+    def odd(thing: InThreads): ...
+
+    with pytest.raises(StokerError, match="odd cannot be a tool"):
+        await client.choose_tool([odd], "Hello")
 
 
 async def test_refusals_and_silence_are_one_kind_of_error(bed, connect):
@@ -125,7 +135,8 @@ async def test_refusals_and_silence_are_one_kind_of_error(bed, connect):
     ):
         with pytest.raises(RequestError) as error:
             await (await connect(url)).generate(int, "One")
-        assert (error.value.status, error.value.code) == (status, code)
+        copy = pickle.loads(pickle.dumps(error.value))  # as from a worker process
+        assert (copy.status, copy.code, str(copy)) == (status, code, str(error.value))
 
 
 def test_importing_it_loads_none_of_the_server():

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from stoker.prompts.blocks import unpack
 from stoker.wire.apis import Shape
 from stoker.wire.continuation import continuation
 from stoker.wire.transcript import Transcript
@@ -153,7 +154,7 @@ def test_reasoning_and_tool_calls_are_not_plain_text(field):
 @pytest.mark.parametrize("finish", [None, "stop"])
 def test_when_only_the_end_is_missing_the_router_writes_it(keyer, finish):
     said = said_in({"content": " the cache is"}, finish=finish)
-    rest = continuation(Shape.CHAT, chat(max_tokens=3), said, keyer.encoder.encode, False)
+    rest = continuation(Shape.CHAT, chat(max_tokens=3), said, keyer.encoder, False)
     *chunks, usage = Reply(200, {}, rest.ending(10)).events
     assert rest.edits is None
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == ["length"] * (not finish)
@@ -173,3 +174,12 @@ def test_generate_goes_on_from_the_ids_that_its_text_has_caught_up_with(is_incre
     rest = continuation(Shape.GENERATE, body, transcript.said(), None, not is_incremental)
     limits = {"min_new_tokens": 3, "max_new_tokens": 126}
     assert rest.edits == {"input_ids": [9, 1, 2], "sampling_params": limits}
+
+
+def test_half_a_character_at_the_end_of_the_ids_is_asked_for_again(keyer):
+    ids = unpack(keyer.encoder.encode(" Hi 😀"))[:-1]
+    transcript = Transcript(Shape.GENERATE, is_incremental=False)
+    event = {"text": " Hi ", "output_ids": ids, "meta_info": {}}
+    transcript.record(b"data: %b\n\n" % json.dumps(event).encode())
+    rest = continuation(Shape.GENERATE, {"input_ids": [9]}, transcript.said(), keyer.encoder, True)
+    assert keyer.encoder.decode(rest.edits["input_ids"][1:]) == " Hi "

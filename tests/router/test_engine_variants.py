@@ -11,6 +11,7 @@ from stoker.wire.kv_events import END_OF_REPLAY
 from stoker_bench.sim.scheduler import Hardware
 from tests.support import CHAT, MODEL, chat, inference, request_for, text, until
 
+pytestmark = pytest.mark.slow
 RESPONSES = "/v1/responses"
 
 

@@ -124,3 +124,38 @@ async def test_below_saturation_there_is_no_cap_on_open_requests(bed):
     replica.resume()
     assert {reply.status for reply in await replies} == {200}
     assert served.metric("queue_wait_seconds_count") == 0
+
+
+async def test_a_stream_that_nobody_reads_holds_no_slot_once_the_engine_is_done(bed):
+    (replica,) = await bed.replicas(hardware=replace(INSTANT, max_running=1))
+    served = await bed.router([replica])
+    replica.scripted.append(" ".join(["x" * 100_000] * 300))
+    async with served.open(body=chat(stream=True, max_tokens=300)):
+        assert (await served.post(chat(), **as_tenant("other"))).status == 200
+        assert served.in_flight == 1
+
+
+async def test_a_batch_takes_a_slot_for_each_of_its_prompts(bed):
+    (replica,) = await bed.replicas(hardware=replace(INSTANT, max_running=4))
+    served = await bed.router([replica])
+    replica.faults.pause_after = 0
+    body = request_for("/v1/completions", list("abcd"))
+    replies = asyncio.gather(*(served.post(body, "/v1/completions") for _ in range(3)))
+    await until(lambda: served.metric("queue_requests") == 2 and replica.generations)
+    replica.resume()
+    assert {reply.status for reply in await replies} == {200}
+    assert served.placer.replicas[replica.url].batched == 0
+
+
+async def test_follow_ups_wait_for_their_own_replica_and_hold_nobody_else_back(bed):
+    replicas = await bed.replicas(2, hardware=replace(INSTANT, max_running=1))
+    served, path = await bed.router(replicas), "/v1/responses"
+    first = await served.post(request_for(path), path)
+    holder, other = sorted(replicas, key=lambda replica: replica.url != first.replica)
+    holder.faults.pause_after = 0
+    body = request_for(path, previous_response_id=first.json["id"])
+    replies = asyncio.gather(*(served.post(body, path) for _ in range(5)))
+    await until(lambda: served.metric("queue_requests") == 4 and holder.generations)
+    assert (await served.post(chat())).replica == other.url
+    holder.resume()
+    assert {reply.replica for reply in await replies} == {holder.url}

@@ -6,6 +6,8 @@ import pytest
 
 from stoker.errors import StokerError
 from stoker.files import read_text
+from stoker.placement.choice import Conditions
+from stoker.placement.speeds import Rates
 from stoker_router.tenancy.keys_file import parse
 from stoker_router.tenancy.tenants import MOST_STRANGERS
 from tests.support import CHAT, MODEL, as_tenant, chat, inference, request_for, text, until
@@ -146,12 +148,30 @@ async def test_a_request_limit_gives_429_and_outlives_a_reload(shared, keys_file
     assert served.metric("tenant_requests_total", tenant="small", outcome="limited") == 2
 
 
-@pytest.mark.parametrize("fields", [{"user": text(1, 400)}, {"max_tokens": 400, "stream": True}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"user": text(1, 400)},
+        {"max_tokens": 400, "stream": True},
+        {"max_tokens": 400, "stream": 1, "stream_options": {"include_usage": "false"}},
+    ],
+)
 async def test_a_token_limit_counts_prompts_and_answers(shared, fields):
     served, _ = shared
     frugal = as_tenant("frugal-key")
     assert (await served.post(chat(**fields), **frugal)).status == 200
     assert (await served.post(chat(), **frugal)).status == 429
+
+
+async def test_a_client_that_leaves_pays_for_the_time_that_it_was_served(shared):
+    served, replica = shared
+    replica.faults.pause_after = 1
+    body = request_for("/v1/messages", tokens=5000, stream=True)
+    async with served.open("/v1/messages", body, **as_tenant("frugal-key")):
+        served.placer.learn = lambda: None
+        served.placer.conditions = Conditions(Rates(step=0, base=1e-9))
+    await until(lambda: not served.in_flight)
+    assert served.router._tenants.identify({b"x-api-key": b"frugal-key"}).unshared[1] > 5000
 
 
 async def test_a_request_that_the_engine_refuses_costs_no_tokens(shared):

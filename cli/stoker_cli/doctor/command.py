@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 from argparse import Namespace
 
 from stoker.checks import Check, Level
@@ -63,7 +62,6 @@ async def _directly(arguments: Namespace) -> list[Check]:
 
     for url in arguments.worker_urls:
         check_worker_url(url)
-    logging.getLogger(Keyers.__module__).disabled = True  # the checks say it better
     given = (tuple(paths or ()) for paths in (arguments.tokenizer_path, arguments.chat_template))
     keyers, one_at_a_time = await asyncio.to_thread(Keyers, *given), asyncio.Lock()
 

@@ -23,9 +23,10 @@ _LEAST_CHARGE, _TRIFLING_TOKENS = 16, 128
 class Gate(Generic[T]):
     def __init__(self, placer: Placer) -> None:
         self.queue: FairQueue[T] = FairQueue()
-        #: Requests that have been let in and are still open.
+        #: Sequences that have been let in and are still open.
         self.inside: dict[Party, int] = {}
         self.open = 0
+        self._weights = 0.0
         #: How many share these replicas, this one included.
         self.routers = 1
         self._placer = placer
@@ -34,7 +35,7 @@ class Gate(Generic[T]):
         #: For each replica that is being given a batch, the open requests at which that ends.
         self._batches: dict[Replica, int] = {}
 
-    def lets_through(self, party: Party, now: float) -> bool:
+    def lets_through(self, party: Party, now: float, only: int = 0) -> bool:
         """Call on each arrival. If it says no, add a waiter to the queue."""
         if party != self._last_party:
             if self._last_party:
@@ -44,8 +45,11 @@ class Gate(Generic[T]):
         if self.queue.count:
             return False
         serving = self._placer.serving
+        if only:
+            serving = [replica for replica in serving if replica.bit == only]
         for replica in serving:  # the usual case, at a fraction of the cost
-            if not replica.queued and 2 * (replica.active + replica.unseen_active) < replica.slots:
+            taken = replica.active + replica.unseen_active + replica.batched
+            if not replica.queued and 2 * taken < replica.slots:
                 return True
         self._placer.advance(now)
         for replica in serving:
@@ -56,14 +60,18 @@ class Gate(Generic[T]):
     def keeps_spare_from(self, party: Party, now: float) -> bool:
         return now < self._company_until and not self._is_light(party)
 
-    def enter(self, party: Party) -> None:
-        self.inside[party] = self.inside.get(party, 0) + 1
-        self.open += 1
+    def enter(self, party: Party, width: int = 1) -> None:
+        if not (before := self.inside.get(party, 0)):
+            self._weights += party.weight
+        self.inside[party] = before + width
+        self.open += width
 
-    def leave(self, party: Party) -> None:
-        if left := self.inside.pop(party) - 1:
+    def leave(self, party: Party, width: int = 1) -> None:
+        if left := self.inside.pop(party) - width:
             self.inside[party] = left
-        self.open -= 1
+        else:
+            self._weights = self._weights - party.weight if self.inside else 0.0
+        self.open -= width
 
     def release(self, now: float) -> tuple[Waiter[T], int] | None:
         """Take the next waiter that there is room for, with the replicas to place it among.
@@ -74,16 +82,18 @@ class Gate(Generic[T]):
             return None
         placer = self._placer
         placer.advance(now)
-        if (room := self._room(now)) or not placer.serving:
-            line = self.queue.next_line()
-        else:
-            solvent = (each for each in self.queue.contenders() if each.deficit > -_LIGHT_DEBT)
-            light = next((each for each in solvent if self._is_light(each.party)), None)
-            if light is None or not (room := self._soonest(now)):
-                return None
-            line = light
-        waiter = line.warmest(lambda waiter: placer.loss_among(waiter.key, room))
-        self.queue.take(waiter, max(placer.work_of(waiter.key), _LEAST_CHARGE))
+        serving = sum(replica.bit for replica in placer.serving)
+        line = None
+        if (room := self._room(now)) or not serving:
+            line = self.queue.next_line(serving & ~room)
+        if line is None and (room := self._soonest(now)):
+            lines = self.queue.contenders(serving & ~room)
+            solvent = (each for each in lines if each.deficit > -_LIGHT_DEBT)
+            line = next((each for each in solvent if self._is_light(each.party)), None)
+        if line is None:
+            return None
+        waiter = line.warmest(serving & ~room, lambda waiter: placer.loss_among(waiter.key, room))
+        self.queue.take(waiter, max(placer.work_of(waiter.key, waiter.width), _LEAST_CHARGE))
         is_warm_elsewhere = placer.loss_among(waiter.key, room) > _TRIFLING_TOKENS
         return waiter, EVERY_REPLICA if is_warm_elsewhere else room
 
@@ -111,15 +121,17 @@ class Gate(Generic[T]):
         return bit if backlog < _LOOSE_BACKLOG else 0
 
     def _is_light(self, party: Party) -> bool:
-        weights = party.weight + sum(other.weight for other in self.inside if other != party)
-        fair = self.open * party.weight / weights
-        return self.inside.get(party, 0) < _LIGHT_SHARE * fair
+        own = self.inside.get(party, 0)
+        weights = self._weights + (0 if own else party.weight)
+        return own < _LIGHT_SHARE * self.open * party.weight / weights
 
     def _has_slot(self, replica: Replica, keeps_spare: bool = False) -> bool:
         active = replica.active + (replica.unseen_active if self._placer.conditions.unseen else 0)
         if self.routers > 1:  # it hears late of the room that others make, so it keeps its share
             active = min(active, replica.own_active * self.routers)
-        return active < replica.slots - (replica.spare_slots if keeps_spare else 0)
+        return active + replica.batched < replica.slots - (
+            replica.spare_slots if keeps_spare else 0
+        )
 
     def _is_due(self, replica: Replica, now: float) -> bool:
         """Whether it is time to send it more to prefill."""

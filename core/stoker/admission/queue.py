@@ -32,6 +32,9 @@ class Waiter(Generic[T]):
     bytes: int
     since: float
     item: T
+    width: int = 1
+    #: The bit of the one replica that can answer it, if there is such a one.
+    only: int = 0
     passed_over: int = 0
 
 
@@ -51,12 +54,16 @@ class Line(Generic[T]):
     def excess(self) -> float:
         return self.bytes / self.party.weight
 
-    def warmest(self, regret: Callable[[Waiter[T]], int]) -> Waiter[T]:
+    def ready(self, closed: int) -> Iterator[Waiter[T]]:
+        """Those near its head that need none of the `closed` replicas."""
+        return (waiter for waiter in islice(self.waiters, LOOKAHEAD) if not waiter.only & closed)
+
+    def warmest(self, closed: int, regret: Callable[[Waiter[T]], int]) -> Waiter[T]:
         """The first that would lose the fewest cached tokens by going now."""
-        best, least = next(iter(self.waiters)), math.inf
+        best, least = next(self.ready(closed)), math.inf
         if best.passed_over >= LOOKAHEAD:
             return best
-        for waiter in islice(self.waiters, LOOKAHEAD):
+        for waiter in self.ready(closed):
             if (lost := regret(waiter)) < least:
                 best, least = waiter, lost
             if not least:
@@ -107,23 +114,24 @@ class FairQueue(Generic[T]):
             self._lines.move_to_end(line.party)
         self.discard(waiter)
 
-    def contenders(self) -> list[Line[T]]:
-        """The lines of the highest class that has any waiter, in the order of their turns."""
-        lines = list(self.lines())
-        top = max(line.party.priority for line in lines)
+    def contenders(self, closed: int) -> list[Line[T]]:
+        """The lines of the highest class that has a waiter ready, in the order of their turns."""
+        lines = [line for line in self.lines() if any(line.ready(closed))]
+        top = max((line.party.priority for line in lines), default=0)
         return [line for line in lines if line.party.priority == top]
 
-    def next_line(self) -> Line[T]:
-        lines = self.contenders()
-        if all(line.deficit <= 0 for line in lines):
+    def next_line(self, closed: int) -> Line[T] | None:
+        lines = self.contenders(closed)
+        if lines and all(line.deficit <= 0 for line in lines):
             # Rounds in which nobody could afford anything are played all at once.
             rounds = min(-line.deficit // _quantum(line) + 1 for line in lines)
             for line in list(self._lines.values()):
                 if line.party.priority >= lines[0].party.priority:
-                    line.deficit += rounds * _quantum(line)
+                    quantum = _quantum(line)
+                    line.deficit = min(line.deficit + rounds * quantum, quantum)
                     if not line.waiters and line.deficit >= 0:
                         del self._lines[line.party]
-        return max(lines, key=lambda line: line.deficit > 0)
+        return max(lines, key=lambda line: line.deficit > 0, default=None)
 
     def older_than(self, limit: float) -> list[Waiter[T]]:
         return [

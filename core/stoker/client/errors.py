@@ -17,6 +17,9 @@ class RequestError(StokerError):
         #: The seconds to wait, with a 429 or a 503.
         self.retry_after = retry_after
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.status, self.code, str(self), self.retry_after)
+
 
 class AnswerError(StokerError):
     """The model answered, and the answer cannot be used."""
@@ -27,6 +30,9 @@ class AnswerError(StokerError):
         self.code = code
         #: What the model wrote last.
         self.output = output
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, str(self), self.output)
 
 
 def document_in(response: httpx2.Response, needed: str) -> dict[str, Any]:

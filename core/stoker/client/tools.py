@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import to_json
 
-from stoker.errors import StokerError
+from stoker.errors import StokerError, first_line
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -36,6 +36,8 @@ class ToolCall:
 
 class Toolbox:
     def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+        if not all(hasattr(each, "__name__") for each in functions):
+            raise StokerError("a tool must be a function or a method, which has a name")
         self._tools = {each.__name__: (each, _arguments_of(each)) for each in functions}
         if len(self._tools) < len(functions):
             raise StokerError("two tools have one name")
@@ -69,4 +71,9 @@ def _arguments_of(function: Callable[..., Any]) -> TypeAdapter[dict[str, Any]]:
     def collect(**arguments: Any) -> dict[str, Any]:
         return arguments
 
-    return TypeAdapter(collect)  # type: ignore[arg-type]
+    try:
+        adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(collect)  # type: ignore[arg-type]
+        adapter.json_schema()
+    except PydanticUserError as error:
+        raise StokerError(f"{function.__name__} cannot be a tool: {first_line(error)}") from None
+    return adapter

@@ -18,6 +18,8 @@ class Replica:
     #: The part of those two that this router sent.
     own_active: int = 0
     own_queued: int = 0
+    #: The slots that this router's batches take beyond their first.
+    batched: int = 0
     #: Requests in the replica's last report that no router has told us of.
     unseen_active: int = 0
     #: The part of `own_queued` that has had ample time for its prefill.
@@ -65,3 +67,4 @@ class Placement:
     #: Whether its first token will be seen, and whether that is late.
     streams: bool = True
     is_overdue: bool = False
+    width: int = 1

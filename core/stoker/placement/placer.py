@@ -70,6 +70,7 @@ class Placer:
         *,
         answer_limit: int | None = None,
         streams: bool = True,
+        width: int = 1,
         avoid: Collection[str] = (),
         among: int = EVERY_REPLICA,
         keeps_spare: bool = False,
@@ -112,6 +113,9 @@ class Placer:
             rates = self.conditions.rates
             replica.moved_at = now + (rates.base + rates.step * replica.active) * replica.slowness
         replica.add_load(1, placement.queued)
+        if width > 1:
+            placement.width = width
+            replica.batched += width - 1
         if placement.queued:
             seconds = replica.queued * replica.slowness / self.conditions.rates.prefill
             if streams:
@@ -143,11 +147,11 @@ class Placer:
         matches = self.index.match(key, self._usable_bits)
         return matches[0][0] - next(held for held, group in matches if group & bits)
 
-    def work_of(self, key: Key | None) -> float:
-        """The tokens that a request is expected to compute: the uncached ones, and an answer."""
+    def work_of(self, key: Key | None, width: int) -> float:
+        """The tokens that a request is expected to compute: the uncached ones, and answers."""
         if key is None or not self._usable_bits:
-            return self._answer
-        return key.tokens - self.index.match(key, self._usable_bits)[0][0] + self._answer
+            return width * self._answer
+        return key.tokens - self.index.match(key, self._usable_bits)[0][0] + width * self._answer
 
     def pin(self, name: str) -> Placement:
         """Book a request that only this replica can answer."""
@@ -168,6 +172,7 @@ class Placer:
     def finish(self, placement: Placement, usage: Usage | None = None) -> None:
         replica = placement.replica
         replica.add_load(-1, 0)
+        replica.batched -= placement.width - 1
         if placement.queued:
             self._unqueue(placement)
         if not replica.active and len(self._prefills) > 1024:
@@ -196,7 +201,8 @@ class Placer:
             replica.active = replica.own_active + active
             replica.queued = replica.own_queued + queued
 
-    def take_report(self, name: str, load: RankLoad) -> None:
+    def take_report(self, name: str, load: RankLoad, unread: int = 0) -> None:
+        """`unread` counts the streams whose clients are behind. The engine may be done."""
         replica = self.replicas[name]
         replica.meter.read(load)
         replica.reports_with_queue = replica.reports_with_queue + 1 if load.num_waiting_reqs else 0
@@ -204,6 +210,7 @@ class Placer:
         if self.is_contested:
             replica.slots = min(replica.slots, slots_in_memory(load, replica.is_queueing))
         reported = load.num_running_reqs + load.num_waiting_reqs
+        replica.slots += min(unread, max(replica.active - reported, 0))
         replica.unseen_active = max(reported - replica.active, 0)
         self._reported += reported
         self._known += replica.active

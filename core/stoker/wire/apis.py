@@ -42,6 +42,7 @@ COUNT_TOKENS = Api("/v1/messages/count_tokens", Shape.MESSAGES, id_field=None, c
 GENERATE = Api("/generate", Shape.GENERATE)
 EMBEDDINGS = Api("/v1/embeddings", Shape.EMBEDDING)
 APIS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, GENERATE, EMBEDDINGS)
+_WIDEST = 4096
 _PROMPT_FIELDS = {
     "prompt": COMPLETIONS,
     "input": RESPONSES,
@@ -77,6 +78,26 @@ def _is_anthropic(body: dict[str, Any]) -> bool:
 
 def _objects(items: Any) -> list[dict[str, Any]]:
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def is_true(value: Any) -> bool:
+    """As the engine reads a flag."""
+    if isinstance(value, str):
+        return value.lower() in ("true", "1", "yes", "on", "t", "y")
+    return bool(value == 1)
+
+
+def width_of(shape: Shape, body: dict[str, Any]) -> int:
+    """How many sequences the engine runs for it: one for each prompt and each sample."""
+    options: Any = body
+    prompts = body.get("prompt")
+    if shape is Shape.GENERATE:
+        options, prompts = body.get("sampling_params"), body.get("input_ids") or body.get("text")
+    samples = options.get("n") if isinstance(options, dict) else None
+    width = samples if type(samples) is int and samples > 1 else 1
+    if type(prompts) is list and prompts and type(prompts[0]) is not int:
+        width *= len(prompts)
+    return min(width, _WIDEST)
 
 
 def answer_limit(shape: Shape, body: dict[str, Any]) -> int | None:

@@ -1,12 +1,12 @@
 """Ask another replica for the rest of an answer, and make its events fit the first part."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
 from stoker.prompts.blocks import TOKEN_BYTES, unpack
+from stoker.prompts.encoder import Encoder
 from stoker.wire.apis import Shape
 from stoker.wire.transcript import Said
 
@@ -20,9 +20,6 @@ _BEYOND_TEXT = frozenset({
 })  # fmt: skip
 _TAIL_CHARACTERS = 256
 _UNKNOWN_FORM = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
-
-#: Text to packed ids.
-Encode = Callable[[str], bytes]
 
 
 def can_continue(shape: Shape, fields: dict[str, Any]) -> bool:
@@ -119,18 +116,23 @@ class Continuation:
 
 
 def continuation(
-    shape: Shape, fields: dict[str, Any], said: Said, encode: Encode | None, is_cumulative: bool
+    shape: Shape, fields: dict[str, Any], said: Said, encoder: Encoder | None, is_cumulative: bool
 ) -> Continuation | None:
     """None if there is no way to ask. Without a tokenizer, each event counts as one token."""
     try:
-        return _continuation(shape, fields, said, encode, is_cumulative)
+        return _continuation(shape, fields, said, encoder, is_cumulative)
     except _UNKNOWN_FORM:
         return None
 
 
 def _continuation(
-    shape: Shape, fields: dict[str, Any], said: Said, encode: Encode | None, is_cumulative: bool
+    shape: Shape, fields: dict[str, Any], said: Said, encoder: Encoder | None, is_cumulative: bool
 ) -> Continuation | None:
+    if encoder and said.ids and encoder.decode(said.ids[-4:]).endswith("\ufffd"):
+        # The last token holds the first bytes of a character that the client has not got.
+        if not is_cumulative:
+            return None
+        said = said._replace(ids=unpack(encoder.encode(said.text)))
     name, prompt = _raw_prompt(shape, fields)
     before = prompt[-_TAIL_CHARACTERS:] if isinstance(prompt, str) else ""
     edits: dict[str, Any] = {}
@@ -142,14 +144,17 @@ def _continuation(
         edits[name] = prompt + said.text
     elif shape is Shape.GENERATE:
         edits[name] = prompt + said.ids
-    elif encode:
-        edits[name] = prompt + unpack(encode(said.text))
+    elif encoder:
+        edits[name] = prompt + unpack(encoder.encode(said.text))
     else:
         return None
     if shape is Shape.GENERATE:
         written = len(said.ids)
-    elif encode:  # the first token may join what stands before it
-        written = max(len(encode(before + said.text)) - len(encode(before)), 0) // TOKEN_BYTES
+    elif encoder:  # the first token may join what stands before it
+        written = (
+            max(len(encoder.encode(before + said.text)) - len(encoder.encode(before)), 0)
+            // TOKEN_BYTES
+        )
     else:
         written = said.events
     limits = _limits_left(shape, fields, written)

@@ -1,6 +1,6 @@
 """One tenant, and its rate limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from stoker.admission.bucket import Bucket
@@ -20,8 +20,8 @@ class Tenant:
     is_isolated: bool = False
     requests: Bucket | None = None
     tokens: Bucket | None = None
-    #: What the other routers have not been told yet.
-    unshared: tuple[int, int] = (0, 0)
+    #: The requests and tokens that the other routers have not been told of yet.
+    unshared: list[int] = field(default_factory=lambda: [0, 0])
 
     def count_request(self) -> None:
         if self.requests or self.tokens:
@@ -35,7 +35,8 @@ class Tenant:
 
     def spend(self, requests: int, tokens: int) -> None:
         self.debit(requests, tokens)
-        self.unshared = self.unshared[0] + requests, self.unshared[1] + tokens
+        self.unshared[0] += requests
+        self.unshared[1] += tokens
 
     def debit(self, requests: int, tokens: int) -> None:
         for bucket, amount in ((self.requests, requests), (self.tokens, tokens)):

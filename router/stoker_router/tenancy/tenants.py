@@ -59,9 +59,11 @@ class Tenants:
 
     def take_spending(self) -> dict[str, tuple[int, int]]:
         """Requests and tokens since the last call, for the other routers."""
-        spent = {name: t.unshared for name, t in self._limited.items() if any(t.unshared)}
+        spent = {
+            n: (t.unshared[0], t.unshared[1]) for n, t in self._limited.items() if any(t.unshared)
+        }
         for name in spent:
-            self._limited[name].unshared = 0, 0
+            self._limited[name].unshared[:] = 0, 0
         return spent
 
     def hear_of_spending(self, spent: Mapping[str, tuple[int, int]]) -> None:
@@ -121,11 +123,13 @@ class Tenants:
 
     def _named(self, name: str, entry: Entry) -> Tenant:
         """What it has spent is kept across a reload, also for its requests under way."""
-        fresh = self._tenant(name, name, entry)
+        tenant = self._tenant(name, name, entry)
         old = self._limited.get(name)
-        fresh.requests = _bucket(entry.requests_per_minute, old.requests if old else None)
-        fresh.tokens = _bucket(entry.tokens_per_minute, old.tokens if old else None)
-        return fresh
+        tenant.requests = _bucket(entry.requests_per_minute, old.requests if old else None)
+        tenant.tokens = _bucket(entry.tokens_per_minute, old.tokens if old else None)
+        if old:
+            tenant.unshared = old.unshared
+        return tenant
 
     def _keyed(self, digest: bytes, is_stranger: bool = False) -> Tenant:
         label = f"key:{digest[:3].hex()}"
