@@ -11,6 +11,8 @@ def run(arguments: Namespace) -> None:
     try:
         from stoker_dashboards.upload import upload
     except ImportError:
-        raise StokerError("this needs the extra: pip install 'stoker[grafana]'") from None
+        raise StokerError(
+            "this needs the extra: pip install '.[grafana]' in Stoker's folder"
+        ) from None
     for line in upload(arguments.grafana_url, arguments.grafana_token, arguments.folder):
         print(line)

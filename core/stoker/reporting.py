@@ -50,7 +50,9 @@ def _start_sentry(dsn: str) -> None:
         from sentry_sdk.integrations.excepthook import ExcepthookIntegration
         from sentry_sdk.integrations.logging import LoggingIntegration
     except ImportError:
-        raise StokerError("--sentry-dsn needs the extra: pip install 'stoker[telemetry]'") from None
+        raise StokerError(
+            "--sentry-dsn needs the extra: pip install '.[telemetry]' in Stoker's folder"
+        ) from None
     errors_only = LoggingIntegration(level=None, event_level=logging.ERROR, breadcrumb_level=None)
     try:
         sentry_sdk.init(

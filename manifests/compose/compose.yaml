@@ -2,7 +2,6 @@
 name: stoker
 
 x-stoker: &stoker
-  build: ../..
   image: stoker:0.1.0
   restart: unless-stopped
   read_only: true
@@ -51,6 +50,7 @@ services:
 
   router:
     <<: *stoker
+    build: ../..
     command:
       - router
       - --host=0.0.0.0
@@ -75,6 +75,7 @@ services:
 
   warm:
     <<: *stoker
+    pull_policy: never # the router builds it
     init: true
     command: [warm, --watch, "--worker-urls=http://sglang:30000", "--redis-url=redis://redis:6379"]
     depends_on:

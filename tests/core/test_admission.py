@@ -8,6 +8,7 @@ from stoker.admission.gate import Gate
 from stoker.admission.queue import LOOKAHEAD, Party, Waiter
 from stoker.placement.placer import Placer
 from stoker.prompts.blocks import Key, extend, pack, start_chain
+from stoker.wire.apis import Shape, width_of
 from stoker.wire.reports import RankLoad
 
 FLOOD, QUIET = Party("flood"), Party("quiet")
@@ -166,3 +167,45 @@ def test_a_bucket_holds_a_minutes_allowance_and_remembers_debt():
     bucket.spend(-1000, now=1031)
     bucket.spend(60, now=1031)
     assert bucket.wait(1031) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "width"),
+    [
+        (Shape.CHAT, {"n": "3", "prompt": ["ignored"] * 9}, 3),
+        (Shape.MESSAGES, {"n": 3}, 1),
+        (Shape.COMPLETION, {"n": 2.0, "prompt": [[1], [2]]}, 4),
+        (Shape.COMPLETION, {"n": [], "prompt": [1, 2]}, 1),
+        (Shape.GENERATE, {"sampling_params": [{"n": 3}] * 2, "text": ["a", "b"]}, 6),
+    ],
+)
+def test_a_request_is_as_wide_as_the_engine_makes_it(shape, body, width):
+    assert width_of(shape, body) == width
+
+
+def test_a_batch_is_counted_once_and_placement_sees_it():
+    placer = Door(replicas=2, slots=32).placer
+    wide = placer.place(None, 0, width=20).replica
+    placer.take_report(wide.name, RankLoad(num_running_reqs=20, max_running_requests=32))
+    assert wide.unseen_active == 0
+    assert wide not in [placer.place(each, 0).replica for each in (None, None, key(1), key(2))]
+
+
+def test_waiters_for_one_replica_do_not_hide_those_behind_them():
+    door = Door(replicas=2)
+    full = door.arrive(FLOOD, key(0))[2].replica
+    for _ in range(3 * LOOKAHEAD):
+        door.gate.queue.add(Waiter(FLOOD, None, 1, 0, None, only=full.bit))
+    assert door.arrive(FLOOD, key(1))[2].replica is not full
+    assert door.release() is None
+
+
+@pytest.mark.parametrize("name", ["r0", "r1"])
+def test_a_light_tenants_follow_up_gets_a_spare_slot_on_its_own_replica(name):
+    door = Door(replicas=2, slots=32)
+    door.gate.lets_through(QUIET, 0)
+    for number in range(80):
+        door.arrive(FLOOD, key(number, 64))
+    pinned = Waiter(QUIET, None, 1, 0, None, only=door.placer.replicas[name].bit)
+    door.gate.queue.add(pinned)
+    assert door.gate.release(0)[0] is pinned

@@ -26,7 +26,7 @@ KEYS = {"STOKER_CLIENT_KEY": "key", "STOKER_ADMIN_TOKEN": "token"}
 def configured(**variables):
     if not (compose := find_tool("docker-compose")):
         unavailable("docker-compose is not on PATH")
-    command = compose, "config", "--format", "json"
+    command = compose, "--env-file", os.devnull, "config", "--format", "json"
     return subprocess.run(command, cwd=FOLDER, env=variables, capture_output=True, text=True)
 
 

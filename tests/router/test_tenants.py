@@ -76,6 +76,7 @@ def test_a_keys_file_may_be_json():
         ("tenants:\n  a: {keys: [SECRET]}\n  b: {keys: [SECRET]}", "a and b have the same key"),
         ("tenants:\n  a: {keys: [SECRET]}\n  a: {keys: [b]}", "one name twice"),
         ("tenants:\n  a: {keys: [sha256:SECRET]}", "64 hex digits"),
+        ("tenants:\n  a:\n    keys: [SECRET]\n    models:", "tenant a: models"),
         ("tenants:\n  a: SECRET", "must be a mapping"),
         ("format: 2\ntenants: {}", "only `format: 1`"),
         ("[" * 50 + "]" * 50, "nests too deeply"),

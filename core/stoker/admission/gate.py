@@ -83,16 +83,20 @@ class Gate(Generic[T]):
         placer = self._placer
         placer.advance(now)
         serving = sum(replica.bit for replica in placer.serving)
-        line = None
-        if (room := self._room(now)) or not serving:
-            line = self.queue.next_line(serving & ~room)
-        if line is None and (room := self._soonest(now)):
-            lines = self.queue.contenders(serving & ~room)
-            solvent = (each for each in lines if each.deficit > -_LIGHT_DEBT)
+        room, line = self._room(now), None
+        closed = serving & ~room
+        if room or not serving:
+            line = self.queue.next_line(closed)
+        if line is None and (able := self._able(now)):
+            # A light tenant goes to the replica that can start on it first.
+            room, closed = min(able)[1], serving & ~sum(bit for _, bit in able)
+            solvent = (
+                each for each in self.queue.contenders(closed) if each.deficit > -_LIGHT_DEBT
+            )
             line = next((each for each in solvent if self._is_light(each.party)), None)
         if line is None:
             return None
-        waiter = line.warmest(serving & ~room, lambda waiter: placer.loss_among(waiter.key, room))
+        waiter = line.warmest(closed, lambda waiter: placer.loss_among(waiter.key, room))
         self.queue.take(waiter, max(placer.work_of(waiter.key, waiter.width), _LEAST_CHARGE))
         is_warm_elsewhere = placer.loss_among(waiter.key, room) > _TRIFLING_TOKENS
         return waiter, EVERY_REPLICA if is_warm_elsewhere else room
@@ -113,12 +117,11 @@ class Gate(Generic[T]):
             room |= replica.bit
         return room
 
-    def _soonest(self, now: float) -> int:
-        """The replica that could start on a light tenant's request first, as a bit."""
+    def _able(self, now: float) -> list[tuple[float, int]]:
+        """The replicas that a light tenant may be sent to: each one's backlog and bit."""
         placer = self._placer
-        backlogs = ((placer.backlog(r, now), r.bit) for r in placer.serving if self._has_slot(r))
-        backlog, bit = min(backlogs, default=(math.inf, 0))
-        return bit if backlog < _LOOSE_BACKLOG else 0
+        free = ((placer.backlog(r, now), r.bit) for r in placer.serving if self._has_slot(r))
+        return [(backlog, bit) for backlog, bit in free if backlog < _LOOSE_BACKLOG]
 
     def _is_light(self, party: Party) -> bool:
         own = self.inside.get(party, 0)

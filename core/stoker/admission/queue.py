@@ -14,6 +14,7 @@ T = TypeVar("T")
 _QUANTUM_TOKENS = 256
 #: How far into a tenant's line to look for a warm prefix, and how often one may be passed over.
 LOOKAHEAD = 32
+_MOST_SCANNED = 2048
 
 
 class Party(NamedTuple):
@@ -56,7 +57,8 @@ class Line(Generic[T]):
 
     def ready(self, closed: int) -> Iterator[Waiter[T]]:
         """Those near its head that need none of the `closed` replicas."""
-        return (waiter for waiter in islice(self.waiters, LOOKAHEAD) if not waiter.only & closed)
+        near = islice(self.waiters, _MOST_SCANNED)
+        return islice((waiter for waiter in near if not waiter.only & closed), LOOKAHEAD)
 
     def warmest(self, closed: int, regret: Callable[[Waiter[T]], int]) -> Waiter[T]:
         """The first that would lose the fewest cached tokens by going now."""

@@ -35,6 +35,10 @@ class Replica:
     meter: Meter = field(default_factory=Meter)
 
     @property
+    def sequences(self) -> int:
+        return self.active + self.batched
+
+    @property
     def spare_slots(self) -> int:
         """What a flood leaves free for other tenants."""
         return min(self.slots // 16, 2 + self.slots // 64)

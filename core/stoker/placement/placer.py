@@ -19,7 +19,7 @@ EVERY_REPLICA = -1
 _SHORTLIST = 8
 _SLACK_TOKENS = 128
 _OVERDUE_AFTER, _OVERDUE_SLACK_SECONDS = 2, 0.25
-_BY_LOAD = attrgetter("active")
+_BY_LOAD = attrgetter("sequences")
 
 
 class Placer:
@@ -210,10 +210,10 @@ class Placer:
         if self.is_contested:
             replica.slots = min(replica.slots, slots_in_memory(load, replica.is_queueing))
         reported = load.num_running_reqs + load.num_waiting_reqs
-        replica.slots += min(unread, max(replica.active - reported, 0))
-        replica.unseen_active = max(reported - replica.active, 0)
+        replica.slots += min(unread, max(replica.sequences - reported, 0))
+        replica.unseen_active = max(reported - replica.sequences, 0)
         self._reported += reported
-        self._known += replica.active
+        self._known += replica.sequences
 
     def learn(self) -> None:
         """Call after each round of reports."""
@@ -269,7 +269,7 @@ class Placer:
                 Candidate(
                     replica.name,
                     replica.slot in homes,
-                    replica.active + (replica.unseen_active if unseen else 0),
+                    replica.active + replica.batched + (replica.unseen_active if unseen else 0),
                     replica.queued,
                     replica.slowness,
                     pressure(replica.bit, key.tokens - cached),

@@ -1,5 +1,6 @@
 """The engine's inference routes, and how they differ."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -89,12 +90,17 @@ def is_true(value: Any) -> bool:
 
 def width_of(shape: Shape, body: dict[str, Any]) -> int:
     """How many sequences the engine runs for it: one for each prompt and each sample."""
+    if shape not in (Shape.CHAT, Shape.COMPLETION, Shape.GENERATE):
+        return 1
     options: Any = body
-    prompts = body.get("prompt")
+    prompts = body.get("prompt") if shape is Shape.COMPLETION else None
     if shape is Shape.GENERATE:
         options, prompts = body.get("sampling_params"), body.get("input_ids") or body.get("text")
-    samples = options.get("n") if isinstance(options, dict) else None
-    width = samples if type(samples) is int and samples > 1 else 1
+        options = options[0] if options and isinstance(options, list) else options
+    width = 1
+    if isinstance(options, dict) and (samples := options.get("n")):
+        with suppress(TypeError, ValueError, OverflowError):  # the engine takes "2" and 2.0 too
+            width = max(int(float(samples)), 1)
     if type(prompts) is list and prompts and type(prompts[0]) is not int:
         width *= len(prompts)
     return min(width, _WIDEST)

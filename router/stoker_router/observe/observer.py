@@ -139,5 +139,7 @@ def _traces(settings: Settings) -> "Traces | None":
     try:
         from stoker_router.observe.traces import Traces
     except ImportError:
-        raise StokerError("traces need the extra: pip install 'stoker[telemetry]'") from None
+        raise StokerError(
+            "traces need the extra: pip install '.[telemetry]' in Stoker's folder"
+        ) from None
     return Traces(settings.otlp_traces_endpoint, settings.trace_ratio)

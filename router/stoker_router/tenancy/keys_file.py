@@ -94,7 +94,8 @@ def _built(events: Any) -> Any:
         if isinstance(event, yaml.AliasEvent):
             raise StokerError(f"line {line}: aliases are not supported; quote a leading *")
         if isinstance(event, yaml.ScalarEvent):
-            is_null = not event.style and event.value.lower() in ("", "~", "null")
+            # A value that was left empty is a mistake, and must not mean "no limit".
+            is_null = not event.style and event.value.lower() in ("~", "null")
             stack[-1].append(None if is_null else event.value)
         elif isinstance(event, yaml.CollectionStartEvent):
             if len(stack) > _MOST_DEPTH:
@@ -108,7 +109,7 @@ def _built(events: Any) -> Any:
             if len(set(names)) < len(names):
                 raise StokerError(f"the mapping that ends at line {line} has one name twice")
             stack[-1].append(dict(zip(names, items[1::2], strict=True)))
-    documents = [document for document in stack[0] if document is not None]
+    documents = [document for document in stack[0] if document not in (None, "")]
     if len(documents) > 1:
         raise StokerError("it holds several YAML documents")
     return documents[0] if documents else None
@@ -128,7 +129,7 @@ def _entry(name: str, given: Any) -> Entry:
         raise StokerError("a tenant's name is up to 63 letters, digits and _ . @ -")
     fields = _fields(given, f"tenant {name}")
     for field in ("keys", "models"):
-        if isinstance(fields.get(field), str):
+        if isinstance(fields.get(field), str) and fields[field]:
             fields[field] = [fields[field]]
     try:
         return Entry.model_validate(fields)
