@@ -39,7 +39,7 @@ else
     if ! "${install[@]}" --no-deps ${STOKER_TORCH_INDEX:+--extra-index-url "$STOKER_TORCH_INDEX"} \
         "torch==$torch_version+cpu" 2>/dev/null; then
         echo "No CPU build of torch on offer; taking the ordinary one (3 GB more)" >&2
-        "${install[@]}" "torch==$torch_version" 2> >(grep -v '^sglang ' >&2)
+        "${install[@]}" --no-warn-conflicts "torch==$torch_version"
         "$dir/bin/pip" uninstall -qqy triton # the real one looks for a GPU; the shim does not
     fi
     site=$("$dir/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
