@@ -22,6 +22,7 @@ def test_every_request_ends_well_through_each_fault_of_each_part(redis, capsys):
     assert int(*row(output, "whole")) > 100
 
 
+@pytest.mark.filterwarnings("ignore:Sending a large body")
 def test_the_soak_runs_to_its_end(capsys):
     assert run(["bench", "soak", "--streams=300", "--requests=2000", "--prompt-tokens=200000"]) == 0
     output = capsys.readouterr().out

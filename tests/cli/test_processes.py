@@ -13,6 +13,13 @@ from tests.support import CHAT, chat, until
 pytestmark = pytest.mark.process
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 async def start_router(bed, command, replica):
     port, admin = free_ports(2)
     flags = ["--port", port, "--prometheus-port", admin, "--shutdown-delay-secs", 0]
@@ -78,7 +85,7 @@ async def test_the_wheel_serves_outside_the_checkout(bed, installed, tmp_path, m
     assert "unique" in (tmp_path / "stoker-report.html").read_text()
 
 
-def test_the_demo_falls_back_to_simulated_replicas_and_leaves_nothing_behind(tokenizer_dir):
+async def test_the_demo_falls_back_to_simulated_replicas_and_leaves_nothing_behind(tokenizer_dir):
     port, admin = free_ports(2)
     env = {"PORT": str(port), "ADMIN_PORT": str(admin), "STOKER_ENGINE_DIR": "/dev/null/engine"}
     with Process("the demo", [sys.executable, "-m", "scripts.demo"], env) as demo:
@@ -88,4 +95,5 @@ def test_the_demo_falls_back_to_simulated_replicas_and_leaves_nothing_behind(tok
         children = psutil.Process(demo.child.pid).children(recursive=True)
         demo.child.send_signal(signal.SIGINT)
         assert demo.child.wait() == 0
-        assert len(children) == 2 and not any(child.is_running() for child in children)
+        assert len(children) == 3  # the replicas, the router, and its child that checks schemas
+        await until(lambda: all(map(has_ended, children)))
