@@ -83,6 +83,8 @@ class ClientRoutes:
             tenant = self._tenants.identify(request.headers)
             method, route = self._fixed.get(request.path) or self._by_pattern(request.path)
             handler = partial(route, tenant)
+            if not self._fleet.discovered.is_set():
+                handler = partial(self._after_first_contact, handler)
         if request.method != method and (request.method, method) != (b"HEAD", b"GET"):
             allowed = b"allow: %b\r\n" % method
             raise RouterError(405, "method_not_allowed", f"use {method.decode()}", allowed)
@@ -103,6 +105,11 @@ class ClientRoutes:
             if match := re.fullmatch(pattern, path):
                 return method, partial(handler, *map(unquote, match.groups()))
         raise RouterError(404, "unknown_route", "Stoker does not serve this route")
+
+    async def _after_first_contact(self, handler: Handler, request: Request) -> Response | None:
+        """The port is open a moment before the workers have said what they serve."""
+        await self._fleet.hear_from_newcomers()
+        return await handler(request)
 
     async def _infer(self, api: Api, tenant: Tenant, request: Request) -> Response | None:
         tenant.count_request()

@@ -133,6 +133,21 @@ def test_a_flood_in_company_is_sent_just_in_time():
     assert door.release()
 
 
+@pytest.mark.parametrize(("tokens", "stays"), [(256, False), (4096, True)])
+def test_a_light_tenant_waits_for_its_prefix_only_if_that_is_worth_it(tokens, stays):
+    door = Door(replicas=2, slots=1000)
+    holder = door.arrive(QUIET, key("q", tokens))[2].replica
+    door.finish()
+    for replica in door.placer.serving:
+        size = 4000 if replica is holder else 400  # 200 ms and 20 ms
+        door.placer.place(key(replica.name, size), 0, among=replica.bit)
+        door.gate.enter(FLOOD)
+    door.arrive(FLOOD, key(1))
+    door.gate.queue.add(Waiter(QUIET, key("q", tokens), 1, 0, None))
+    waiter, among = door.gate.release(0)
+    assert (waiter.party, bool(among & holder.bit)) == (QUIET, stays)
+
+
 def test_a_request_that_waits_for_something_else_holds_nobody_back():
     door = Door(slots=1000)
     door.arrive(FLOOD, key("compiling", 40_000), prefills=False)

@@ -12,11 +12,14 @@ T = TypeVar("T")
 #: Seconds of prefill that may wait in an engine: of a lone or light tenant, and of any other.
 _LOOSE_BACKLOG, _TIGHT_BACKLOG = 2.0, 0.01
 #: A replica that is about to run dry gets a few requests together, since each batch costs a pass.
-_BATCH_REQUESTS, _BATCH_BACKLOG = 4, 0.1
+#: Longer batches give more throughput, and keep a light tenant waiting longer.
+_BATCH_REQUESTS, _BATCH_BACKLOG = 4, 0.125
 #: A tenant is light below this part of its fair share of the open requests, and this debt.
 _LIGHT_SHARE, _LIGHT_DEBT = 0.75, 16_384
 #: Slots are kept for light tenants until a single one has been alone for this long.
 _COMPANY_SECONDS = 300
+#: Prefill that is done twice stalls others too, so a light tenant must save this many times it.
+_PRICE_OF_A_MISS = 3
 _LEAST_CHARGE, _TRIFLING_TOKENS = 16, 128
 
 
@@ -98,8 +101,21 @@ class Gate(Generic[T]):
             return None
         waiter = line.warmest(closed, lambda waiter: placer.loss_among(waiter.key, room))
         self.queue.take(waiter, max(placer.work_of(waiter.key, waiter.width), _LEAST_CHARGE))
-        is_warm_elsewhere = placer.loss_among(waiter.key, room) > _TRIFLING_TOKENS
-        return waiter, EVERY_REPLICA if is_warm_elsewhere else room
+        return waiter, EVERY_REPLICA if self._is_better_off_elsewhere(waiter, room, now) else room
+
+    def _is_better_off_elsewhere(self, waiter: Waiter[T], room: int, now: float) -> bool:
+        """Whether its prefix is worth the wait at a replica that has no room."""
+        placer = self._placer
+        lost = placer.loss_among(waiter.key, room)
+        if waiter.key is None or lost <= _TRIFLING_TOKENS:
+            return False
+        if not self._is_light(waiter.party):
+            return True
+        there, here = (
+            min(placer.backlog(replica, now) for replica in placer.serving if replica.bit & bits)
+            for bits in (placer.holders_of(waiter.key), room)
+        )
+        return there - here < _PRICE_OF_A_MISS * lost / placer.conditions.rates.prefill
 
     def _room(self, now: float) -> int:
         """The replicas that any tenant may be sent to, as bits."""

@@ -147,6 +147,10 @@ class Placer:
         matches = self.index.match(key, self._usable_bits)
         return matches[0][0] - next(held for held, group in matches if group & bits)
 
+    def holders_of(self, key: Key) -> int:
+        """The replicas that hold the most of a prompt, as bits."""
+        return self.index.match(key, self._usable_bits)[0][1]
+
     def work_of(self, key: Key | None, width: int) -> float:
         """The tokens that a request is expected to compute: the uncached ones, and answers."""
         if key is None or not self._usable_bits:
