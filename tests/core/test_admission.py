@@ -148,6 +148,27 @@ def test_a_light_tenant_waits_for_its_prefix_only_if_that_is_worth_it(tokens, st
     assert (waiter.party, bool(among & holder.bit)) == (QUIET, stays)
 
 
+def test_a_slow_pass_does_not_count_as_work_on_what_waits_behind_it():
+    door = Door(slots=1000)
+    door.arrive(FLOOD, key(0, 4000), prefills=False)
+    door.now = 0.1
+    door.arrive(FLOOD, key(1, 2000), prefills=False)
+    assert door.placer.backlog(door.placer.replicas["r0"], 0.4) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(("elsewhere", "batch"), [(500, 2), (2000, 3), (20_000, 3)])
+def test_batches_are_sized_so_that_replicas_come_free_in_turn(elsewhere, batch):
+    door = Door(replicas=2, slots=1000)
+    for party in (QUIET, FLOOD):
+        door.gate.lets_through(party, 0)
+    door.placer.place(key("other", elsewhere), 0, among=door.placer.replicas["r0"].bit)
+    for number in range(9):
+        door.gate.queue.add(Waiter(FLOOD, key(number, 1100), 1, 0, None))  # 55 ms each
+    while door.release(prefills=False):
+        pass
+    assert door.placer.replicas["r1"].active == batch
+
+
 def test_a_request_that_waits_for_something_else_holds_nobody_back():
     door = Door(slots=1000)
     door.arrive(FLOOD, key("compiling", 40_000), prefills=False)

@@ -162,6 +162,12 @@ async def test_a_worker_whose_first_calls_fail_joins_unaided(bed):
     assert (await served.post(chat(), headers=headers)).status == 200
 
 
+async def test_a_request_that_comes_before_the_first_probe_waits_for_it(bed):
+    served = await bed.router(await bed.replicas(), wait=False)
+    assert not served.router.fleet.pools
+    assert (await served.post(chat())).status == 200
+
+
 async def test_with_no_usable_replica_the_answer_is_503(bed):
     served, replica = await bed.fleet()
     replica.broken_paths = {"/ready": 503}

@@ -10,10 +10,12 @@ from stoker.placement.placer import EVERY_REPLICA, Placer
 T = TypeVar("T")
 
 #: Seconds of prefill that may wait in an engine: of a lone or light tenant, and of any other.
-_LOOSE_BACKLOG, _TIGHT_BACKLOG = 2.0, 0.01
+_LOOSE_BACKLOG, _TIGHT_BACKLOG = 2.0, 0.02
 #: A replica that is about to run dry gets a few requests together, since each batch costs a pass.
 #: Longer batches give more throughput, and keep a light tenant waiting longer.
-_BATCH_REQUESTS, _BATCH_BACKLOG = 4, 0.125
+_BATCH_REQUESTS, _BATCH_BACKLOG = 4, 0.14
+#: A batch need only outlast the others by this. Replicas then take turns at being free.
+_STAGGER = 0.08
 #: A tenant is light below this part of its fair share of the open requests, and this debt.
 _LIGHT_SHARE, _LIGHT_DEBT = 0.75, 16_384
 #: Slots are kept for light tenants until a single one has been alone for this long.
@@ -35,7 +37,7 @@ class Gate(Generic[T]):
         self._placer = placer
         self._last_party: Party | None = None
         self._company_until = -math.inf
-        #: For each replica that is being given a batch, the open requests at which that ends.
+        #: For each replica that is being given a batch, the open requests that complete it.
         self._batches: dict[Replica, int] = {}
 
     def lets_through(self, party: Party, now: float, only: int = 0) -> bool:
@@ -119,12 +121,15 @@ class Gate(Generic[T]):
 
     def _room(self, now: float) -> int:
         """The replicas that any tenant may be sent to, as bits."""
-        room = 0
-        for replica in self._placer.serving:
+        room, placer = 0, self._placer
+        backlogs = {replica: placer.backlog(replica, now) for replica in placer.serving}
+        others = (seconds for r, seconds in backlogs.items() if r not in self._batches)
+        enough = min(max(others, default=0) + _STAGGER, _BATCH_BACKLOG)
+        for replica, backlog in backlogs.items():
             limit = self._batches.pop(replica, 0)
             if not self._has_slot(replica, keeps_spare=now < self._company_until):
                 continue
-            if replica.own_active < limit and self._placer.backlog(replica, now) < _BATCH_BACKLOG:
+            if replica.own_active < limit and backlog < enough:
                 self._batches[replica] = limit
             elif self._is_due(replica, now):
                 self._batches[replica] = replica.own_active + _BATCH_REQUESTS

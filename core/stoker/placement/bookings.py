@@ -26,6 +26,8 @@ class Replica:
     overdue: int = 0
     #: When its queue last moved, or began.
     moved_at: float = 0.0
+    #: What was queued by then. What came later cannot begin before the queue moves again.
+    under_way: int = 0
     #: How many requests it can run at once.
     slots: int = UNLIMITED
     #: How many reports in a row have shown requests waiting in the engine.

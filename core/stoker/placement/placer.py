@@ -113,6 +113,8 @@ class Placer:
             rates = self.conditions.rates
             replica.moved_at = now + (rates.base + rates.step * replica.active) * replica.slowness
         replica.add_load(1, placement.queued)
+        if now <= replica.moved_at:
+            replica.under_way = replica.queued
         if width > 1:
             placement.width = width
             replica.batched += width - 1
@@ -138,7 +140,8 @@ class Placer:
         if replica.is_queueing:
             return replica.queued * pace
         # What is overdue while the engine has no queue waits for something else, like a grammar.
-        return max((replica.queued - replica.overdue) * pace - max(now - replica.moved_at, 0), 0)
+        done = min(max(now - replica.moved_at, 0), replica.under_way * pace)
+        return max((replica.queued - replica.overdue) * pace - done, 0)
 
     def loss_among(self, key: Key | None, bits: int) -> int:
         """The cached tokens that a request would lose by keeping to these replicas."""
@@ -164,8 +167,8 @@ class Placer:
 
     def first_token(self, placement: Placement, now: float) -> None:
         if placement.queued:
-            placement.replica.moved_at = now
             self._unqueue(placement)
+            placement.replica.moved_at, placement.replica.under_way = now, placement.replica.queued
 
     def _unqueue(self, placement: Placement) -> None:
         placement.replica.add_load(0, -placement.queued)
@@ -201,7 +204,7 @@ class Placer:
         """What all other routers together have in flight there."""
         if replica := self.replicas.get(name):
             if not replica.queued or replica.own_queued + queued < replica.queued:
-                replica.moved_at = now
+                replica.moved_at, replica.under_way = now, replica.own_queued + queued
             replica.active = replica.own_active + active
             replica.queued = replica.own_queued + queued
 
