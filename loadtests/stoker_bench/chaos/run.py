@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import aiohttp
 
+from stoker.prompts.keyer import Keyer
 from stoker.prompts.loading import find_tokenizer
 from stoker_bench.chaos.caller import ALLOWED, Caller, small_socket
 from stoker_bench.chaos.parts import Deployment, Operator, Part
 from stoker_bench.model import CHAT_TEMPLATE
 from stoker_bench.scenario import load_keyer, load_words
+from stoker_bench.workloads.base import Words
 
 #: More than the replicas have slots for, so that the routers' queues take part.
 _CALLERS = 40
@@ -38,10 +40,11 @@ def run_chaos(
     on_fault: Callable[[str], object],
     operator: Operator | None = None,
 ) -> Verdict:
+    keyer, words = load_keyer(tokenizer, CHAT_TEMPLATE), load_words(tokenizer)
     with Deployment(str(find_tokenizer(tokenizer)), operator) as deployment:
         deployment.start()
         plan = _plan(deployment.parts, faults, random.Random(seed))
-        return asyncio.run(_run(deployment, tokenizer, plan, seed, on_fault))
+        return asyncio.run(_run(deployment, keyer, words, plan, seed, on_fault))
 
 
 def _plan(parts: list[Part], faults: int, chance: random.Random) -> list[tuple[Part, str, float]]:
@@ -62,12 +65,12 @@ def _plan(parts: list[Part], faults: int, chance: random.Random) -> list[tuple[P
 
 async def _run(
     deployment: Deployment,
-    tokenizer: str,
+    keyer: Keyer,
+    words: Words,
     plan: list[tuple[Part, str, float]],
     seed: int,
     on_fault: Callable[[str], object],
 ) -> Verdict:
-    keyer, words = load_keyer(tokenizer, CHAT_TEMPLATE), load_words(tokenizer)
     verdict, is_over = Verdict(Counter(), Counter(), []), asyncio.Event()
 
     async def keep_calling(caller: Caller) -> None:
