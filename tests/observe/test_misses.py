@@ -123,6 +123,7 @@ async def test_prompt_text_needs_the_switch_and_the_token(bed):
     assert "10:00:02" in shown["breakers"][0]["excerpts"][1]
 
 
+@pytest.mark.slow
 async def test_a_cache_too_small_is_named_and_twice_the_cache_is_foreseen(bed):
     async def status_with(cache_tokens):
         served = await bed.router(
@@ -159,6 +160,7 @@ async def test_what_a_replica_took_with_it_is_named(bed, fault):
     assert await codes(served) == ["replica_restarted"]
 
 
+@pytest.mark.slow
 async def test_a_wrong_tokenizer_is_named(bed, tokenizer_dir, tmp_path):
     tokenizer = json.loads((tokenizer_dir / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]

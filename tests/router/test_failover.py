@@ -70,6 +70,7 @@ async def test_a_dead_replica_fails_no_request_and_returns_with_an_empty_index(b
     assert served.placer.index.dump(served.placer.replicas[dead.url].bit) == ([], [])
 
 
+@pytest.mark.slow
 async def test_load_counts_match_open_requests_through_every_kind_of_ending(bed):
     served, *replicas = await bed.fleet(3, request_timeout_secs=0.5)
     replicas[0].faults.error = 503
@@ -100,6 +101,7 @@ async def test_load_counts_match_open_requests_through_every_kind_of_ending(bed)
     assert served.metric("retries_total") > 0 and served.metric("errors_total", status="499") > 0
 
 
+@pytest.mark.slow
 async def test_slow_health_routes_do_not_eject_replicas_that_are_streaming(bed):
     served, replica = await bed.fleet(health_check_timeout_secs=0.2)
     async with served.open(body=chat(stream=True, max_tokens=200_000)) as response:
@@ -128,6 +130,7 @@ async def test_a_replica_that_passes_health_but_cannot_generate_is_ejected_and_r
     await until(lambda: broken.url in served.usable)
 
 
+@pytest.mark.slow
 async def test_a_long_quiet_answer_is_not_taken_for_a_hang(bed):
     served, replica = await bed.fleet(stall_timeout_secs=0.2)
     request = asyncio.create_task(served.post(chat(max_tokens=300_000)))

@@ -111,6 +111,7 @@ async def test_without_the_queue_requests_go_straight_on(full):
     await asyncio.gather(task, served.holder)
 
 
+@pytest.mark.slow
 async def test_below_saturation_there_is_no_cap_on_open_requests(bed):
     (replica,) = await bed.replicas(hardware=replace(INSTANT, max_running=1000))
     served = await bed.router([replica])

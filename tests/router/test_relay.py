@@ -123,6 +123,7 @@ async def test_a_failure_after_output_is_an_error_event_and_nothing_is_repeated(
     assert served.metric("first_token_seconds_count") == 0
 
 
+@pytest.mark.slow
 async def test_reusing_a_connection_as_the_engine_closes_it_costs_nothing(bed):
     (replica,) = await bed.replicas(keep_alive_secs=0.01)
     served = await bed.router([replica], retry_max_retries=0)
@@ -222,6 +223,7 @@ async def test_an_answer_that_never_comes_ends_with_504(bed):
     assert (reply.status, reply.replica) == (504, replica.url)
 
 
+@pytest.mark.slow
 async def test_a_20_mb_image_passes_and_a_body_over_the_cap_gets_413(bed):
     served, _ = await bed.fleet(max_payload_size=21 * 2**20)
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 20 * 2**20}}

@@ -142,6 +142,7 @@ def random_value(chance, depth=2):
 
 
 @pytest.mark.parametrize("pairs", [300, pytest.param(10_000, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_no_value_disproves_a_pair_that_is_called_compatible(pairs):
     chance = random.Random(0)
     values = SCALARS + [random_value(chance) for _ in range(80)]

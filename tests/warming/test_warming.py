@@ -165,6 +165,7 @@ async def test_an_error_inside_a_200_is_not_warm(bed, shop):
     assert problems == ["schemas/answer@1: the engine answered 200 with an error"]
 
 
+@pytest.mark.slow
 async def test_a_grammar_that_hangs_leaves_time_for_the_prefixes(bed, shop):
     (replica,) = await bed.replicas()
     replica.faults.hang, replica.faults.only_on = True, b"why"
@@ -234,6 +235,7 @@ async def test_a_deletion_is_not_blamed_on_the_schema_in_flight(bed, shop):
     assert (await shop.warmed(staying)).summary == "grammars: 1, prefixes: 0"
 
 
+@pytest.mark.slow
 async def test_the_command_reports_each_worker_and_fails_if_one_does(bed, tmp_path):
     good, locked, down = [*await bed.replicas(), *await bed.replicas(2, api_key="secret")]
     await down.stop()
