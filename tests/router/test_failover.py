@@ -4,6 +4,8 @@ import random
 import pytest
 
 from stoker_bench.processes import free_ports
+from stoker_bench.sim.server import SimulatedReplica
+from stoker_router.tenancy.tenants import Tenants
 from tests.support import CHAT, STREAMING_PATHS, chat, home_of, inference, request_for, text, until
 
 
@@ -165,7 +167,19 @@ async def test_a_worker_whose_first_calls_fail_joins_unaided(bed):
     assert (await served.post(chat(), headers=headers)).status == 200
 
 
-async def test_a_request_that_comes_before_the_first_probe_waits_for_it(bed):
+async def test_a_request_that_comes_before_the_first_probe_waits_for_it(bed, monkeypatch):
+    has_come, server_info = asyncio.Event(), SimulatedReplica._server_info
+
+    async def only_after_the_request(*arguments):
+        await has_come.wait()
+        return await server_info(*arguments)
+
+    def identify_and_tell(*arguments, identify=Tenants.identify):
+        has_come.set()
+        return identify(*arguments)
+
+    monkeypatch.setattr(SimulatedReplica, "_server_info", only_after_the_request)
+    monkeypatch.setattr(Tenants, "identify", identify_and_tell)
     served = await bed.router(await bed.replicas(), wait=False)
     assert not served.router.fleet.pools
     assert (await served.post(chat())).status == 200
