@@ -29,6 +29,7 @@ class KvFollower:
         self._count = metrics.kv_batches
         self._next = 0
         self._last_payload = b""
+        self._is_catching_up = True
 
     async def run(self) -> None:
         with self._socket(zmq.SUB, self._info.endpoint_port_base) as live:
@@ -43,6 +44,7 @@ class KvFollower:
                 last_live = sequence
                 if sequence > self._next:
                     await self._replay()
+                self._is_catching_up = False
                 await self._apply(sequence, payload, "live")
 
     async def _replay(self) -> None:
@@ -86,7 +88,7 @@ class KvFollower:
             self._count("lost").inc(sequence - self._next)
         self._next, self._last_payload = sequence + 1, payload
         try:
-            self._mirror.apply(_BATCH.decode(payload).events)
+            self._mirror.apply(_BATCH.decode(payload).events, is_history=self._is_catching_up)
         except (msgspec.DecodeError, OverflowError, TypeError):
             kind = "unreadable"
         self._count(kind).inc()

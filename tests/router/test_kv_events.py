@@ -1,8 +1,10 @@
+import asyncio
 from dataclasses import replace
 
 import pytest
 
 from stoker.wire.apis import Shape
+from stoker_router.kv_follower import KvFollower
 from tests.support import INSTANT, MODEL, chat, text, until
 
 
@@ -65,6 +67,29 @@ async def test_a_new_router_learns_the_cache_from_the_replay_buffer(bed, followe
     later = await bed.router([replica])
     await until(lambda: believed(later, keyer, body) == 256)
     assert believed(later, keyer, body | {"cache_salt": "other"}) == 0
+
+
+async def test_a_flush_from_before_the_router_came_spares_what_it_has_placed(
+    bed, followed, keyer, monkeypatch
+):
+    _, replica, direct = followed
+    await direct.post(flushed := chat(text("a", 300)))
+    await direct.post(None, "/flush_cache")
+    await direct.post(kept := chat(text("b", 300)))
+    placed, follow = asyncio.Event(), KvFollower.run
+
+    async def follow_late(follower):
+        await placed.wait()
+        await follow(follower)
+
+    monkeypatch.setattr(KvFollower, "run", follow_late)
+    later = await bed.router([replica])
+    await later.post(short := chat(text("c", 20)))  # less than a block, so no event restores it
+    held = believed(later, keyer, short)
+    placed.set()
+    await until(lambda: believed(later, keyer, kept) == 256)
+    assert believed(later, keyer, flushed) == 0
+    assert believed(later, keyer, short) == held > 0
 
 
 @pytest.mark.parametrize("how", ["flush", "restart"])

@@ -63,19 +63,27 @@ class CacheMirror:
     def __len__(self) -> int:
         return self._run_weight + len(self._completes)
 
-    def apply(self, events: Iterable[KvEvent]) -> None:
+    def apply(self, events: Iterable[KvEvent], is_history: bool = False) -> None:
+        """History is older than what the router has placed there, so its flushes spare that."""
         self._replica.reports_evictions = True
         for event in events:
             if isinstance(event, BlockStored):
                 self._store(event)
             elif isinstance(event, BlockRemoved):
                 self._remove(event)
+            elif is_history:
+                for blocks, _ in self._completes.values():
+                    self._index.forget(self._bit, blocks)
+                self._forget_pages()
             else:
                 self.reset()
 
     def reset(self) -> None:
         """The replica's cache is empty."""
         self._index.clear(self._bit)
+        self._forget_pages()
+
+    def _forget_pages(self) -> None:
         self._runs.clear()
         self._run_of.clear()
         self._completes.clear()
