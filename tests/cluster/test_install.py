@@ -154,7 +154,8 @@ async def test_a_replaced_pod_serves_only_once_it_is_warm_and_the_dashboards_sho
     )
     async with sdk:
         stream = await sdk.chat.completions.create(
-            **chat("Count to ten.", max_tokens=8, stream=True)
+            **chat("Count to ten.", max_tokens=8, temperature=0, stream=True),
+            extra_body={"min_tokens": 8},
         )
         assert len([chunk async for chunk in stream if chunk.choices[0].delta.content]) > 3
     big = await client.post(chat(padding="x" * 20_000_000, max_tokens=1))
