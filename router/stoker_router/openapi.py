@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 
 from stoker.schemas.modes import Kind, Mode
-from stoker.wire.apis import APIS
+from stoker.wire.apis import APIS, COUNT_TOKENS, EMBEDDINGS
 from stoker_router.structured.models import ErrorResponse, StructuredRequest, StructuredResponse
 
 
@@ -53,15 +53,23 @@ def document() -> dict[str, Any]:
                 "Data that is valid against a schema, or an error that says why",
                 StructuredResponse,
                 StructuredRequest,
+                streams=True,
             ),
             "/v1/schemas": _get("Every registered name", SchemaList),
             "/v1/schemas/{name}": _get("One name's versions", SchemaSummary, "name"),
             "/v1/schemas/{name}/{version}": _get(
                 "One version, by number, by digest or as `latest`", SchemaVersion, "name", "version"
             ),
-            **{api.path: _post(relayed) for api in APIS},
+            **{
+                api.path: _post(relayed, streams=api not in (COUNT_TOKENS, EMBEDDINGS))
+                for api in APIS
+            },
             "/v1/models": _get("The models that are served"),
-            "/health/stream": _get("Three events over 0.6 s, to find a proxy that buffers"),
+            "/health/stream": {
+                "get": _operation(
+                    "Three events over 0.6 s, to find a proxy that buffers", _events()
+                )
+            },
             "/health": _get("200 while a replica is ready"),
         },
         "components": {
@@ -77,23 +85,31 @@ def page(api: dict[str, Any]) -> bytes:
     return html.encode()
 
 
-def _content(model: type[BaseModel] | None) -> dict[str, Any]:
+def _json(model: type[BaseModel] | None) -> dict[str, Any]:
     schema = {"$ref": f"#/components/schemas/{model.__name__}"} if model else {"type": "object"}
-    return {"content": {"application/json": {"schema": schema}}}
+    return {"application/json": {"schema": schema}}
 
 
-def _operation(summary: str, answer: type[BaseModel] | None) -> dict[str, Any]:
-    failure = {"description": "An error"} | _content(ErrorResponse if answer else None)
-    success = {"description": "The answer"} | _content(answer)
+def _events() -> dict[str, Any]:
+    return {"text/event-stream": {}}
+
+
+def _operation(summary: str, content: dict[str, Any], typed: bool = False) -> dict[str, Any]:
+    failure = {"description": "An error", "content": _json(ErrorResponse if typed else None)}
+    success = {"description": "The answer", "content": content}
     return {"summary": summary, "responses": {"200": success, "default": failure}}
 
 
 def _post(
-    summary: str, answer: type[BaseModel] | None = None, body: type[BaseModel] | None = None
+    summary: str,
+    answer: type[BaseModel] | None = None,
+    body: type[BaseModel] | None = None,
+    *,
+    streams: bool,
 ) -> dict[str, Any]:
-    return {
-        "post": _operation(summary, answer) | {"requestBody": {"required": True} | _content(body)}
-    }
+    content = _json(answer) | (_events() if streams else {})
+    operation = _operation(summary, content, typed=answer is not None)
+    return {"post": operation | {"requestBody": {"required": True, "content": _json(body)}}}
 
 
 def _get(summary: str, answer: type[BaseModel] | None = None, *names: str) -> dict[str, Any]:
@@ -101,4 +117,5 @@ def _get(summary: str, answer: type[BaseModel] | None = None, *names: str) -> di
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in names
     ]
-    return {"get": _operation(summary, answer) | {"parameters": parameters}}
+    operation = _operation(summary, _json(answer), typed=answer is not None)
+    return {"get": operation | {"parameters": parameters}}

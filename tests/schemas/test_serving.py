@@ -287,6 +287,29 @@ async def test_the_api_describes_its_answers_and_needs_no_outside_file(fleet):
 
 
 @pytest.mark.slow
+async def test_the_api_describes_every_route_that_streams(fleet):
+    served, _ = fleet
+    replies = {
+        path: await served.post(body | {"stream": True}, path)
+        for path, body in {
+            TYPED: {"prompt": "a", "schema": "tags"},
+            CHAT: chat("a"),
+            "/v1/messages": chat("a"),
+            "/v1/completions": {"prompt": "a"},
+            "/v1/responses": {"input": "a"},
+            "/generate": {"text": "a"},
+        }.items()
+    } | {"/health/stream": await served.get("/health/stream")}
+    assert all(r.headers["content-type"].startswith("text/event-stream") for r in replies.values())
+    assert replies.keys() == {
+        path
+        for path, operations in (await served.get("/openapi.json")).json["paths"].items()
+        for operation in operations.values()
+        if "text/event-stream" in operation["responses"]["200"]["content"]
+    }
+
+
+@pytest.mark.slow
 async def test_real_schemas_register_or_are_refused_with_a_reason(fleet, corpus):
     rows = await asyncio.to_thread(list, read_jsonl(corpus / "schemas/jsonschemabench.jsonl.gz"))
     replies = [await fleet[0].admin.post(row["schema"], f"/v1/schemas/s{n}") for n, row in rows]
