@@ -25,7 +25,7 @@ mkdir -p "$1"
 dir=$(cd "$1" && pwd)
 exec 9>"$dir/.lock"
 flock 9
-stamp="$device $(cat "$here"/{setup.sh,requirements.txt,cpu_shim.py} | sha256sum)"
+stamp="$device $(cat "$here"/{setup.sh,requirements.txt,cpu_shim.py,cpu_extras.py} | sha256sum)"
 [ "$(cat "$dir/.ready" 2>/dev/null)" != "$stamp" ] || exit 0
 rm -f "$dir/.ready"
 
@@ -43,24 +43,22 @@ else
         "$dir/bin/pip" uninstall -qqy triton # the real one looks for a GPU; the shim does not
     fi
     site=$("$dir/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-    install -m 644 "$here/cpu_shim.py" "$site/cpu_shim.py"
-    echo 'import cpu_shim' >"$site/cpu_shim.pth"
+    install -m 644 "$here"/cpu_{shim,extras}.py "$site"
+    echo 'import cpu_shim, cpu_extras' >"$site/cpu_shim.pth"
     export SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1
 fi
 
 # The last import checks the installation and writes the bytecode that start-up needs.
 SGLANG_CACHE_DIR=$dir/cache HF_HUB_DISABLE_PROGRESS_BARS=1 "$dir/bin/python" -W ignore - "$dir/model" <<'PY'
 import sys
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
-snapshot_download(
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    local_dir=sys.argv[1],
-    allow_patterns=[
-        "config.json", "generation_config.json", "model.safetensors", "merges.txt",
-        "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json", "vocab.json",
-    ],
-)
+# By name, because a Hub mirror may serve a repository's files and not its listing.
+for name in (
+    "config.json", "generation_config.json", "model.safetensors", "merges.txt",
+    "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json", "vocab.json",
+):
+    hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=sys.argv[1])
 import sglang.srt.entrypoints.http_server
 PY
 echo "$stamp" >"$dir/.ready"

@@ -4,6 +4,7 @@ import ctypes
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,12 @@ from stoker.prompts.keyer import Keyer
 from stoker.prompts.template import ChatTemplate
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_HUB_FILES = [
-    "tokenizer.json",
+_OPTIONAL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.*",
-]
+    "chat_template.jinja",
+    "chat_template.json",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,12 +76,18 @@ def find_tokenizer(name: str, revision: str | None = None) -> Path:
     if not _HUB_ID.fullmatch(name):
         raise StokerError(f"cannot read the tokenizer {name}: no such folder")
     # Imported here because it adds 15 MiB, which a local tokenizer does not need.
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_HUB_FILES))
+        # By name, because a Hub mirror may serve a repository's files and not its listing.
+        folder = Path(hf_hub_download(name, "tokenizer.json", revision=revision)).parent
+        for file in _OPTIONAL_FILES:
+            with suppress(EntryNotFoundError):
+                hf_hub_download(name, file, revision=revision)
+        return folder
     except Exception as error:
         raise StokerError(
             f"cannot read the tokenizer {name}: no such folder, and from the Hub: "
