@@ -16,7 +16,7 @@ from stoker.errors import StokerError
 from stoker.prompts.loading import find_tokenizer
 from stoker_bench.fleet import simulated_fleet
 from stoker_bench.processes import STOKER, Process, local_opener
-from stoker_bench.sim.server import ReplicaConfig
+from stoker_sim.server import ReplicaConfig
 
 SYSTEM = "You are a geography tutor. Answer in one short sentence, and never add anything else."
 QUESTIONS = (

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from stoker.errors import StokerError
 from stoker_bench.environments import cache_folder
-from stoker_bench.processes import Process, free_ports
+from stoker_bench.processes import Process
+from stoker_sim.ports import free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCRIPTS = Path(__file__).parent / "engine"

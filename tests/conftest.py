@@ -35,7 +35,7 @@ def no_blocking_calls_on_the_loop():
             # The Kubernetes client reads its token again once a minute.
             call.can_block_in("incluster_config.py", "_read_token_file")
             # The first client to be made reads the library's version.
-            call.can_block_in("stoker/redis.py", "connect")
+            call.can_block_in("stoker/runtime/redis.py", "connect")
             # This one's loop is its own, in a thread.
             call.can_block_in("kube/api.py", "_log_in")
         yield
@@ -93,7 +93,7 @@ async def bed(tokenizer_dir, model_files, keyer, monkeypatch, caplog):
     def load_once(name, revision=None):
         return model_files if name == str(tokenizer_dir) else load_model_files(name, revision)
 
-    monkeypatch.setattr("stoker_router.keyers.load_model_files", load_once)
+    monkeypatch.setattr("stoker_router.fleet.keyers.load_model_files", load_once)
     async with Bed(tokenizer_dir, keyer) as bed:
         yield bed
     records = [*caplog.get_records("setup"), *caplog.get_records("call"), *caplog.records]

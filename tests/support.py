@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import aiohttp
 
 from stoker_bench.model import CHAT_TEMPLATE
-from stoker_bench.sim.scheduler import Hardware
-from stoker_bench.sim.server import ReplicaConfig, SimulatedReplica
 from stoker_router.router import Router
 from stoker_router.settings import Settings
+from stoker_sim.scheduler import Hardware
+from stoker_sim.server import ReplicaConfig, SimulatedReplica
 
 MODEL = "smol"
 CHAT = "/v1/chat/completions"

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import StokerError, first_line
-from stoker.files import read_jsonl, read_text
 from stoker.misses.breakers import FEWEST_NEW_TOKENS, Detector, ranked
 from stoker.misses.divergence import REMEDIES, Divergence, diverge, prompt_of
 from stoker.misses.history import History
-from stoker.placement.index import DEFAULT_MAX_BLOCKS
 from stoker.prompts.blocks import start_chain
 from stoker.prompts.keyer import Keyer, partition_of
 from stoker.prompts.loading import ModelFiles, load_model_files
+from stoker.runtime.files import read_jsonl, read_text
+from stoker.scheduling.index import DEFAULT_MAX_BLOCKS
 from stoker.wire.apis import logged_request
 from stoker_cli.progress import counted
 from stoker_cli.terminal import Terminal

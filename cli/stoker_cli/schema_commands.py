@@ -9,8 +9,8 @@ from typing import Any
 
 from stoker import schemas
 from stoker.errors import StokerError
-from stoker.files import read_text
 from stoker.registry.records import RegistryError
+from stoker.runtime.files import read_text
 from stoker.schemas.normal import normalize
 from stoker.schemas.text import digest_of
 from stoker_cli.registry_access import call

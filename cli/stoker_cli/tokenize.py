@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stoker.errors import StokerError, first_line
-from stoker.files import read_jsonl
+from stoker.runtime.files import read_jsonl
 from stoker_cli.flags import Parser
 
 

@@ -8,9 +8,9 @@ from time import perf_counter
 
 import msgspec
 
-from stoker.placement.bookings import Placement
-from stoker.placement.placer import Placer
 from stoker.prompts.blocks import Key
+from stoker.scheduling.bookings import Placement
+from stoker.scheduling.placer import Placer
 from stoker_bench.model import MODEL
 from stoker_bench.results import Percentiles
 from stoker_bench.scenario import Setup, load_keyer, workload_of

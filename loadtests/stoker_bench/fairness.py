@@ -20,10 +20,10 @@ from stoker_bench.replay import client_session, send
 from stoker_bench.results import Outcome, Percentiles
 from stoker_bench.routers import Contender, start_routers
 from stoker_bench.scenario import load_words
-from stoker_bench.sim.scheduler import Hardware
-from stoker_bench.sim.server import ReplicaConfig
 from stoker_bench.tables import Table
 from stoker_bench.workloads.base import Request, Span, Words
+from stoker_sim.scheduler import Hardware
+from stoker_sim.server import ReplicaConfig
 
 _REPLICAS, _OVERLOAD, _QUIET_SHARE = 2, 3, 0.08
 #: A quiet request fails when its first token takes longer.

@@ -12,8 +12,9 @@ import tokenizers
 import uvloop
 
 from stoker.prompts.loading import load_model_files
-from stoker_bench.processes import Process, free_ports
-from stoker_bench.sim.server import ReplicaConfig, SimulatedReplica
+from stoker_bench.processes import Process
+from stoker_sim.ports import free_ports
+from stoker_sim.server import ReplicaConfig, SimulatedReplica
 
 
 @contextmanager

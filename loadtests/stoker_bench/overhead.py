@@ -18,9 +18,9 @@ from stoker_bench.model import MODEL
 from stoker_bench.replay import client_session
 from stoker_bench.routers import CONTENDERS, RunningRouter, start_routers
 from stoker_bench.scenario import load_words
-from stoker_bench.sim.scheduler import Hardware
-from stoker_bench.sim.server import ReplicaConfig
 from stoker_bench.workloads.base import Span, Words
+from stoker_sim.scheduler import Hardware
+from stoker_sim.server import ReplicaConfig
 
 _AT_ONCE = 16
 _SYSTEM_PROMPTS = 8

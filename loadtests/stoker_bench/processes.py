@@ -1,9 +1,7 @@
 """Child processes that end with the block that started them."""
 
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,7 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Self
 
 import psutil
@@ -19,20 +17,6 @@ import psutil
 from stoker.errors import StokerError
 
 STOKER = (sys.executable, "-m", "stoker_cli")
-
-
-def free_ports(count: int, adjacent: bool = False) -> list[int]:
-    """Ports below the range that outgoing connections take theirs from."""
-    choose = random.SystemRandom()
-    while True:
-        first = choose.randrange(12_000, 30_000)
-        ports = (
-            range(first, first + count) if adjacent else choose.sample(range(12_000, 30_000), count)
-        )
-        with ExitStack() as stack, suppress(OSError):
-            for port in ports:
-                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
-            return list(ports)
 
 
 def local_opener() -> urllib.request.OpenerDirector:

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from typing import Self
 
 from stoker.errors import StokerError
-from stoker_bench.processes import Process, free_ports
+from stoker_bench.processes import Process
+from stoker_sim.ports import free_ports
 
 
 def redis_command(port: int) -> list[object]:

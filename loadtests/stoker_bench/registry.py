@@ -17,8 +17,8 @@ from stoker_bench.model import MODEL
 from stoker_bench.processes import local_opener
 from stoker_bench.redis_server import RedisServer
 from stoker_bench.routers import Contender, start_routers
-from stoker_bench.sim.server import ReplicaConfig
 from stoker_bench.tables import Table
+from stoker_sim.server import ReplicaConfig
 
 _REPEATS = 3
 _TOO_DEEP = b'{"items":' * 100 + b"{}" + b"}" * 100

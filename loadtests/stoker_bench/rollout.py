@@ -21,8 +21,8 @@ from stoker_bench.replay import client_session, replay
 from stoker_bench.results import Outcome, Percentiles
 from stoker_bench.routers import Contender, start_routers
 from stoker_bench.scenario import Scenario, Setup, build, load_keyer
-from stoker_bench.sim.server import ReplicaConfig, SimulatedReplica
 from stoker_bench.tables import Table
+from stoker_sim.server import ReplicaConfig, SimulatedReplica
 
 #: Filling the caches, then steady state, and at the end a look at the new fleet.
 _FILL_SECONDS, _STEADY_SECONDS = 30, 15

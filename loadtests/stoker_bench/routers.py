@@ -7,10 +7,11 @@ from pathlib import Path
 
 import orjson
 
-from stoker.placement.choice import Policy
+from stoker.scheduling.choice import Policy
 from stoker_bench.environments import install
-from stoker_bench.processes import STOKER, Process, fetch, free_ports
+from stoker_bench.processes import STOKER, Process, fetch
 from stoker_bench.redis_server import RedisServer
+from stoker_sim.ports import free_ports
 
 #: The peers' versions, and the modules that start them.
 PEERS = {

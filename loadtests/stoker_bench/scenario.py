@@ -9,10 +9,10 @@ from stoker.prompts.blocks import TOKEN_BYTES, pack
 from stoker.prompts.keyer import Keyer
 from stoker.prompts.loading import find_tokenizer, load_model_files, read_tokenizer
 from stoker_bench.model import CHAT_TEMPLATE, DEFAULT_TOKENIZER
-from stoker_bench.sim.radix import RadixCache
-from stoker_bench.sim.scheduler import Hardware
 from stoker_bench.workloads.base import Request, Size, Words, Workload
 from stoker_bench.workloads.catalog import load_workload
+from stoker_sim.radix import RadixCache
+from stoker_sim.scheduler import Hardware
 
 #: The share of a run that only fills the caches, and is left out of every figure.
 WARM_UP = 0.3

@@ -13,16 +13,16 @@ import uvloop
 
 from stoker.errors import StokerError
 from stoker.prompts.loading import find_tokenizer
-from stoker.service import raise_file_limit
+from stoker.runtime.service import raise_file_limit
 from stoker_bench.fleet import simulated_fleet
 from stoker_bench.model import MODEL
 from stoker_bench.replay import client_session
 from stoker_bench.routers import Contender, RunningRouter, start_routers
 from stoker_bench.scenario import load_words
-from stoker_bench.sim.scheduler import Hardware
-from stoker_bench.sim.server import ReplicaConfig
 from stoker_bench.tables import Table
 from stoker_bench.workloads.base import Span, Words
+from stoker_sim.scheduler import Hardware
+from stoker_sim.server import ReplicaConfig
 
 _ROUTE = "/v1/chat/completions"
 _AT_ONCE = 32

@@ -19,8 +19,8 @@ from stoker_bench.replay import client_session, replay
 from stoker_bench.results import Outcome, Result, summarize
 from stoker_bench.routers import Contender, start_routers
 from stoker_bench.scenario import Scenario, Setup, build, load_keyer
-from stoker_bench.sim.server import ReplicaConfig
 from stoker_bench.virtual import VirtualRun
+from stoker_sim.server import ReplicaConfig
 
 #: A request fails after this many times the first-token target.
 PATIENCE = 10

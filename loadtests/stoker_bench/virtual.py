@@ -7,20 +7,20 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 
-from stoker.admission.gate import Gate
-from stoker.admission.queue import Party, Waiter
-from stoker.placement.bookings import Placement
-from stoker.placement.choice import Policy
-from stoker.placement.index import DEFAULT_MAX_BLOCKS
-from stoker.placement.mirror import CacheMirror
-from stoker.placement.placer import EVERY_REPLICA, Placer
 from stoker.prompts.blocks import Key
 from stoker.prompts.keyer import Keyer
+from stoker.scheduling.admission import Gate
+from stoker.scheduling.bookings import Placement
+from stoker.scheduling.choice import Policy
+from stoker.scheduling.index import DEFAULT_MAX_BLOCKS
+from stoker.scheduling.mirror import CacheMirror
+from stoker.scheduling.placer import EVERY_REPLICA, Placer
+from stoker.scheduling.queue import Party, Waiter
 from stoker.wire.usage import Usage
 from stoker_bench.model import MODEL
 from stoker_bench.results import Outcome, Result, summarize
 from stoker_bench.scenario import Scenario, filler_answer
-from stoker_bench.sim.scheduler import Job, Scheduler
+from stoker_sim.scheduler import Job, Scheduler
 
 _REPORT_SECONDS = 1.0
 _NEWS_SECONDS = 0.003

@@ -14,11 +14,12 @@ from stoker.kube.api import Kube, KubeError
 from stoker.kube.pods import read_pod
 from stoker.kube.watched import Watched
 from stoker.registry.service import Registry
-from stoker.tasks import together
-from stoker_operator import gates, writes
-from stoker_operator.assignments import Assignment, assign, budget_of, declared_by
+from stoker.runtime.tasks import together
+from stoker_operator import writes
 from stoker_operator.metrics import Metrics
-from stoker_operator.reconciler import Outcome, Reconciler
+from stoker_operator.pods import gates
+from stoker_operator.pods.assignments import Assignment, assign, budget_of, declared_by
+from stoker_operator.registry.reconciler import Outcome, Reconciler
 from stoker_operator.resource import API_VERSION, PLURAL, SchemaRegistry, Status
 from stoker_operator.status import status_of
 from stoker_operator.warming.items import Declared

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from stoker.service import lag_histogram
-from stoker_operator import gates
+from stoker.runtime.service import lag_histogram
+from stoker_operator.pods import gates
 from stoker_operator.warming.progress import Progress
 from stoker_operator.warming.surroundings import Listener
 

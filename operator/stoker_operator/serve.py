@@ -13,9 +13,9 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from stoker.kube.api import Kube
 from stoker.registry.service import Registry
-from stoker.reporting import configure_reporting
-from stoker.service import measure_lag, raise_file_limit, serving
-from stoker.tasks import Tasks
+from stoker.runtime.reporting import configure_reporting
+from stoker.runtime.service import measure_lag, raise_file_limit, serving
+from stoker.runtime.tasks import Tasks
 from stoker_operator.controller import Controller
 from stoker_operator.lease import Lease
 from stoker_operator.metrics import Metrics

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stoker.errors import StokerError
-from stoker.settings import check_keys, check_logging, check_worker_url, flag
+from stoker.runtime.settings import check_keys, check_logging, check_worker_url, flag
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from time import monotonic
 
 from stoker.registry.service import Registry
-from stoker.settings import worker_names
-from stoker.tasks import Tasks
+from stoker.runtime.settings import worker_names
+from stoker.runtime.tasks import Tasks
 from stoker_operator.settings import WarmSettings
 from stoker_operator.warming.items import Budget, Declared, declared_in
 from stoker_operator.warming.progress import Progress

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from stoker.admission.queue import FairQueue
-from stoker.placement.bookings import Replica
-from stoker.placement.placer import Placer
-from stoker.service import lag_histogram
+from stoker.runtime.service import lag_histogram
+from stoker.scheduling.bookings import Replica
+from stoker.scheduling.placer import Placer
+from stoker.scheduling.queue import FairQueue
 from stoker.wire.usage import Usage
 
 M = TypeVar("M", Counter, Gauge, Histogram)

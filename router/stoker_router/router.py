@@ -5,33 +5,33 @@ from contextlib import AsyncExitStack
 from time import monotonic
 from typing import Self
 
-from stoker.checks import Check
 from stoker.hot.store import HotStore
 from stoker.prompts.keyer import Keyer
 from stoker.prompts.loading import ModelFiles
-from stoker.redis import connect, disconnect
 from stoker.registry.api import quarantined
 from stoker.registry.quarantine import Quarantine
 from stoker.registry.service import Registry
-from stoker.service import binding, measure_lag, serving
-from stoker.tasks import Tasks
+from stoker.runtime.checks import Check
+from stoker.runtime.redis import connect, disconnect
+from stoker.runtime.service import binding, measure_lag, serving
+from stoker.runtime.tasks import Tasks
 from stoker.wire.reports import ServerInfo
-from stoker_router.admin import Admin
-from stoker_router.admission import Admission
-from stoker_router.checkup import examine
-from stoker_router.constrain import Constraints
-from stoker_router.dispatch import Dispatcher
-from stoker_router.fleet import Fleet
-from stoker_router.grammars import Grammars
-from stoker_router.intake import Intake
-from stoker_router.keyers import Keyers
-from stoker_router.learner import Learner
+from stoker_router.admin.checkup import examine
+from stoker_router.admin.routes import Admin
+from stoker_router.admin.status import status_of
+from stoker_router.api.constrain import Constraints
+from stoker_router.api.intake import Intake
+from stoker_router.api.routes import ClientRoutes
+from stoker_router.fleet.fleet import Fleet
+from stoker_router.fleet.keyers import Keyers
 from stoker_router.metrics import Metrics
+from stoker_router.observe.learner import Learner
 from stoker_router.observe.observer import Observer
-from stoker_router.observe.status import status_of
-from stoker_router.peers import Peers
-from stoker_router.retries import Retries
-from stoker_router.routes import ClientRoutes
+from stoker_router.peers.peers import Peers
+from stoker_router.proxy.dispatch import Dispatcher
+from stoker_router.proxy.grammars import Grammars
+from stoker_router.proxy.retries import Retries
+from stoker_router.proxy.waiting import Admission
 from stoker_router.settings import Settings
 from stoker_router.tenancy.tenants import Tenants
 
@@ -140,7 +140,7 @@ class Router:
     async def _discover_pods(self, parts: AsyncExitStack) -> None:
         # The client takes 20 MiB, which a router outside Kubernetes is spared.
         from stoker.kube.api import Kube
-        from stoker_router.discovery import Discovery
+        from stoker_router.fleet.discovery import Discovery
 
         kube = await Kube.connect(self.settings.service_discovery_namespace)
         parts.push_async_callback(kube.close)

@@ -9,8 +9,8 @@ import sys
 import tokenizers
 import uvloop
 
-from stoker.reporting import configure_reporting
-from stoker.service import raise_file_limit
+from stoker.runtime.reporting import configure_reporting
+from stoker.runtime.service import raise_file_limit
 from stoker_router.router import Router
 from stoker_router.settings import Settings
 

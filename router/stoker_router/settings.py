@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 
 from stoker.errors import StokerError
-from stoker.placement.choice import Policy
-from stoker.placement.index import DEFAULT_MAX_BLOCKS
+from stoker.runtime.settings import check_keys, check_logging, check_worker_url, flag
+from stoker.scheduling.choice import Policy
+from stoker.scheduling.index import DEFAULT_MAX_BLOCKS
 from stoker.schemas.text import MAX_BYTES
-from stoker.settings import check_keys, check_logging, check_worker_url, flag
 
 
 @dataclass(frozen=True, slots=True)

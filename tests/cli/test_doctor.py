@@ -7,10 +7,10 @@ from aiohttp import web
 
 from stoker.prompts.blocks import pack
 from stoker.prompts.keyer import Keyer
-from stoker.service import serving
-from stoker_bench.processes import free_ports
+from stoker.runtime.service import serving
 from stoker_cli.doctor.host import check_host
 from stoker_cli.main import run
+from stoker_sim.ports import free_ports
 from tests.support import until
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,8 @@ import sys
 import psutil
 import pytest
 
-from stoker_bench.processes import STOKER, Process, fetch, free_ports
+from stoker_bench.processes import STOKER, Process, fetch
+from stoker_sim.ports import free_ports
 from tests.support import CHAT, chat, until
 
 pytestmark = pytest.mark.process

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from stoker_cli.main import run
-from tests.schemas.models import Invoice
+from tests.core.schemas.models import Invoice
 
 YAML = """\
 type: object
@@ -61,7 +61,7 @@ def test_a_bad_file_is_named_with_the_cause(stoker, name, content, cause):
 
 def test_a_pydantic_model_is_read_by_name(stoker):
     assert (
-        stoker("show", "tests.schemas.models:Invoice")[1]
+        stoker("show", "tests.core.schemas.models:Invoice")[1]
         == json.dumps(Invoice.model_json_schema()) + "\n"
     )
 

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from scripts.generate import ROOT
-from stoker_bench.processes import STOKER, Process, fetch, free_ports
+from stoker_bench.processes import STOKER, Process, fetch
+from stoker_sim.ports import free_ports
 
 pytestmark = pytest.mark.process
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker_bench.processes import free_ports
+from stoker_sim.ports import free_ports
 from tests.cluster.support import ROOT, Space, run
 from tests.conftest import unavailable
 

@@ -11,7 +11,7 @@ import aiohttp
 import yaml
 from aiohttp import web
 
-from stoker.service import serving
+from stoker.runtime.service import serving
 
 
 class Relay:

@@ -5,8 +5,9 @@ import json
 import shutil
 from contextlib import contextmanager
 
-from stoker_bench.processes import Process, free_ports
+from stoker_bench.processes import Process
 from stoker_dashboards.build import dashboards
+from stoker_sim.ports import free_ports
 from tests.cluster.support import soon
 from tests.conftest import unavailable
 

@@ -10,7 +10,7 @@ import yaml
 from scripts.generate import INSTALL, rendered_install
 from stoker_cli.main import build_parser
 from tests.cluster.support import CHART, ROOT, CommandError, render, run
-from tests.observe.test_dashboards import promtool_tests
+from tests.dashboards.test_dashboards import promtool_tests
 
 MINIMAL = {"pools": {"default": {"model": "org/name"}}}
 PRODUCTION = yaml.safe_load((ROOT / "manifests/examples/values-production.yaml").read_text())

@@ -8,12 +8,13 @@ import time
 import openai
 import pytest
 
-from stoker_bench.processes import Process, free_ports
+from stoker_bench.processes import Process
+from stoker_sim.ports import free_ports
 from tests.cluster.release import POOL, Release, gpus
 from tests.cluster.scraping import next_scrapes, panel_queries, point_at_pods, prometheus, query
 from tests.cluster.support import condition, soon
+from tests.operator.warming.test_warming import prefix
 from tests.support import Http, as_tenant, chat, text
-from tests.warming.test_warming import prefix
 
 DECLARED, LEARNED = text("declared", 130), text("learned", 130)
 

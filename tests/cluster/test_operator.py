@@ -14,9 +14,10 @@ from redis.asyncio import Redis
 
 from stoker.kube.api import Kube
 from stoker_bench.fleet import simulated_fleet
-from stoker_bench.processes import STOKER, Process, free_ports
+from stoker_bench.processes import STOKER, Process
 from stoker_bench.registry import schema_text
-from stoker_bench.sim.server import ReplicaConfig
+from stoker_sim.ports import free_ports
+from stoker_sim.server import ReplicaConfig
 from tests.cluster.relay import relayed
 from tests.cluster.support import (
     LABELS,
@@ -28,8 +29,8 @@ from tests.cluster.support import (
     schema_registry,
     soon,
 )
+from tests.operator.warming.test_warming import grammars, prefix
 from tests.support import MODEL, Http, chat, text, until
-from tests.warming.test_warming import grammars, prefix
 
 WHY_FIRST = {"type": "object", "properties": {"why": {"type": "string"}, "answer": {"const": "é"}}}
 RECORDS = "stoker:registry:v1:records"

@@ -11,7 +11,7 @@ from tests.support import chat, until
 pytestmark = pytest.mark.timeout(900)
 SIMULATED = {
     "image": {"repository": "stoker", "tag": "0.1.0", "pullPolicy": "Never"},
-    "command": ["python3", "-m", "stoker_bench.sim"],
+    "command": ["python3", "-m", "stoker_sim"],
 }
 WHY_FIRST = {"type": "object", "properties": {"why": {"type": "string"}, "answer": {"const": 1}}}
 

@@ -4,7 +4,8 @@ import pytest
 
 from scripts.engines import real_engines
 from stoker_bench.model import CHAT_TEMPLATE
-from stoker_bench.processes import free_ports, local_opener
+from stoker_bench.processes import local_opener
+from stoker_sim.ports import free_ports
 
 CACHE_TOKENS = 1200
 

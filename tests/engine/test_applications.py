@@ -12,8 +12,9 @@ import pytest
 from pydantic import BaseModel
 
 from scripts.generate import ROOT
-from stoker_bench.processes import STOKER, Process, free_ports
+from stoker_bench.processes import STOKER, Process
 from stoker_bench.routers import Contender, start_routers
+from stoker_sim.ports import free_ports
 from tests.support import MODEL, Http, chat
 
 pytestmark = pytest.mark.engine

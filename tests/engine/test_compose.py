@@ -16,7 +16,8 @@ import pytest
 
 from scripts.generate import ROOT, find_tool
 from stoker.client import Client
-from stoker_bench.processes import Process, fetch, free_ports
+from stoker_bench.processes import Process, fetch
+from stoker_sim.ports import free_ports
 from tests.conftest import unavailable
 
 FOLDER = ROOT / "manifests/compose"

@@ -8,7 +8,7 @@ import pytest
 from stoker.wire.apis import APIS
 from stoker.wire.stream import StreamScanner
 from stoker.wire.usage import usage_of_answer
-from stoker_router.worker import Worker
+from stoker_router.fleet.worker import Worker
 from tests.engine.conftest import CACHE_TOKENS
 from tests.support import CHAT, INSTANT, MODEL, STREAMING_PATHS, chat, request_for, text, until
 

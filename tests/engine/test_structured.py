@@ -5,7 +5,7 @@ import jsonschema
 import openai
 import pytest
 
-from tests.schemas.models import FILTER, Invoice
+from tests.core.schemas.models import FILTER, Invoice
 from tests.support import MODEL, chat
 
 pytestmark = pytest.mark.engine

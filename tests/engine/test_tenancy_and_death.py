@@ -4,7 +4,7 @@ import pytest
 
 from scripts.engines import real_engines
 from stoker_bench.model import CHAT_TEMPLATE
-from tests.router.test_continuing import USAGE, told
+from tests.router.proxy.test_continuing import USAGE, told
 from tests.support import CHAT, Reply, as_tenant, request_for, text, until
 
 pytestmark = pytest.mark.engine

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from scripts.engines import real_engines
-from stoker.files import read_jsonl
 from stoker.prompts.blocks import unpack
+from stoker.runtime.files import read_jsonl
 from stoker.wire.apis import Shape
 from stoker_bench.processes import STOKER
 from tests.support import MODEL

@@ -22,10 +22,10 @@ with atheris.instrument_imports(include=["stoker", "stoker_router"]):
     from stoker.wire.continuation import can_continue, continuation
     from stoker.wire.stream import StreamScanner
     from stoker.wire.transcript import Transcript
-    from stoker_bench.sim.answers import Answer, Choice
-    from stoker_router.exchange import Exchange
+    from stoker_router.http.upstream import Connection
+    from stoker_router.proxy.exchange import Exchange
     from stoker_router.tenancy import keys_file
-    from stoker_router.upstream import Connection
+    from stoker_sim.answers import Answer, Choice
 
 SHAPES = list(Shape)
 VALUE = re.compile(rb'(?<=:)[\[{][^\[\]{}]*[\]}]|"[^"]*"|-?\d+|null|true|false')

@@ -4,9 +4,9 @@ import asyncio
 import json
 from argparse import Namespace
 
-from stoker.checks import Check, Level
 from stoker.errors import StokerError
-from stoker.settings import check_keys, check_worker_url, worker_names
+from stoker.runtime.checks import Check, Level
+from stoker.runtime.settings import check_keys, check_worker_url, worker_names
 from stoker_cli.admin_port import call_admin
 from stoker_cli.doctor.host import check_host
 from stoker_cli.doctor.ingress import check_ingress
@@ -56,9 +56,9 @@ async def _directly(arguments: Namespace) -> list[Check]:
     from stoker.prompts.keyer import Keyer
     from stoker.prompts.loading import ModelFiles
     from stoker.wire.reports import ServerInfo
-    from stoker_router.checkup import examine
-    from stoker_router.keyers import Keyers
-    from stoker_router.worker import Worker
+    from stoker_router.admin.checkup import examine
+    from stoker_router.fleet.keyers import Keyers
+    from stoker_router.fleet.worker import Worker
 
     for url in arguments.worker_urls:
         check_worker_url(url)

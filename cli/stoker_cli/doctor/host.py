@@ -7,7 +7,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.checks import Check, Level
+from stoker.runtime.checks import Check, Level
 
 #: SGLang 0.5.23 is built for CUDA 13.
 _OLDEST_DRIVER = 580

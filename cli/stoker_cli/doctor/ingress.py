@@ -4,8 +4,8 @@ from time import monotonic
 
 import httpx2
 
-from stoker.checks import Check, Level
 from stoker.errors import StokerError
+from stoker.runtime.checks import Check, Level
 
 # The router takes 0.6 s over its events.
 _TOGETHER_SECONDS = 0.15

@@ -14,7 +14,7 @@ from stoker.client.errors import RequestError
 from stoker.client.registering import Registered
 from stoker.client.tools import Toolbox, ToolCall
 from stoker.errors import StokerError
-from stoker.settings import check_keys
+from stoker.runtime.settings import check_keys
 
 T = TypeVar("T")
 Functions = Sequence[Callable[..., Any]]

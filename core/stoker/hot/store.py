@@ -11,8 +11,8 @@ from redis.exceptions import RedisError
 from xxhash import xxh3_64_hexdigest
 
 from stoker.hot.items import Heat, Item
-from stoker.redis import execute
 from stoker.registry.store import UnavailableError
+from stoker.runtime.redis import execute
 from stoker.wire.reports import ServerInfo
 
 MOST_ITEMS = 2000

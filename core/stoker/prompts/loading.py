@@ -12,10 +12,10 @@ from typing import Any
 from tokenizers import CompiledTokenizer, Tokenizer
 
 from stoker.errors import StokerError, first_line
-from stoker.files import read_text
 from stoker.prompts.encoder import Encoder
 from stoker.prompts.keyer import Keyer
 from stoker.prompts.template import ChatTemplate
+from stoker.runtime.files import read_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OPTIONAL_FILES = (

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker.errors import StokerError
-from stoker.files import read_text
 from stoker.registry.records import COLLECTIONS
 from stoker.registry.store import Changes, UnavailableError
+from stoker.runtime.files import read_text
 
 T = TypeVar("T")
 # Two changes this close together can leave a folder with one modification time.

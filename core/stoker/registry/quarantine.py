@@ -6,7 +6,7 @@ from time import time
 
 from stoker.registry.records import Record, RegistryError, with_crash
 from stoker.registry.service import Registry
-from stoker.tasks import Tasks
+from stoker.runtime.tasks import Tasks
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError, ResponseError
 
 from stoker.errors import first_line
-from stoker.redis import disconnect, execute
 from stoker.registry.store import Changes, UnavailableError
+from stoker.runtime.redis import disconnect, execute
 
 _KEYS = _RECORDS, _LOG, _HOLD = [
     f"stoker:registry:v1:{name}" for name in ("records", "log", "hold")

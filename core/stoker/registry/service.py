@@ -8,13 +8,13 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from stoker.redis import connect
 from stoker.registry import records
 from stoker.registry.copy import Copy
 from stoker.registry.folder_store import FolderStore, default_folder
 from stoker.registry.records import EMPTY, FORMAT, Record, RegistryError, Version, find, key_of
 from stoker.registry.redis_store import RedisStore
 from stoker.registry.store import Store
+from stoker.runtime.redis import connect
 from stoker.schemas.modes import Kind, Mode
 from stoker.schemas.text import MAX_BYTES, SchemaError, digest_of, parse, spell
 from stoker.screening.screener import Prepared, Screener

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from stoker.errors import first_line
-from stoker.files import read_text
+from stoker.runtime.files import read_text
 from stoker.schemas.text import SchemaError, check_document, parse
 
 _MODEL = re.compile(r"[\w.]+:[\w.]+")

@@ -18,8 +18,8 @@ from stoker.wire.stream import StreamScanner
 from stoker.wire.usage import usage_of_answer
 from stoker_bench.chaos.parts import Part
 from stoker_bench.model import MODEL
-from stoker_bench.sim.generation import filler, filler_words
 from stoker_bench.workloads.base import Request, Span, Words
+from stoker_sim.generation import filler, filler_words
 
 WHOLE = "whole"
 ERROR_EVENT = "ended with an error event, on a route that cannot be continued"

@@ -14,8 +14,9 @@ from redis import Redis
 
 from stoker.wire.reports import Loads
 from stoker_bench.model import CHAT_TEMPLATE, MODEL
-from stoker_bench.processes import STOKER, Process, fetch, free_ports
+from stoker_bench.processes import STOKER, Process, fetch
 from stoker_bench.redis_server import redis_command
+from stoker_sim.ports import free_ports
 
 # A frozen replica is given up after twice this.
 _STALL_SECONDS = 1.5
@@ -130,7 +131,7 @@ class Deployment(ExitStack):
 
 def _replica(host: str, port: int, tokenizer: str) -> Part:
     url = f"http://{host}:{port}"
-    command = [sys.executable, "-m", "stoker_bench.sim", "--model-path", tokenizer, "--port", port]
+    command = [sys.executable, "-m", "stoker_sim", "--model-path", tokenizer, "--port", port]
     flags = ["--host", host, "--served-model-name", MODEL, "--chat-template", CHAT_TEMPLATE]
     return Part("replica", [*command, *flags, "--max-running-requests", 8], f"{url}/ready", url)
 

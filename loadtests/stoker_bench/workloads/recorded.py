@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import StokerError, first_line
-from stoker.files import read_jsonl
+from stoker.runtime.files import read_jsonl
 from stoker.wire.apis import answer_limit, logged_request
 from stoker_bench.workloads.base import Request, Size, Span, Step, Words, Workload, interleave
 

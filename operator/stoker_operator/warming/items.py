@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stoker.hot.items import Heat, HotGrammar, HotPrefix, Item
-from stoker.placement.homes import find_homes, slot_of
 from stoker.prompts.blocks import (
     TOKEN_BYTES,
     Key,
@@ -18,6 +17,7 @@ from stoker.prompts.blocks import (
     unpack,
 )
 from stoker.registry.records import Record, Version
+from stoker.scheduling.homes import find_homes, slot_of
 from stoker.schemas.modes import Kind
 from stoker.schemas.text import digest_of
 from stoker.wire.constraints import Grammar

@@ -8,7 +8,7 @@ from time import monotonic, time
 
 from stoker.hot.items import Heat, Item
 from stoker.prompts.blocks import Partition
-from stoker.tasks import together, wait_for
+from stoker.runtime.tasks import together, wait_for
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming.canary import Canary
 from stoker_operator.warming.engine import Engine, GoneError, RefusedError, UnfitError

@@ -6,7 +6,7 @@ from functools import partial
 from time import monotonic
 
 from stoker.gossip import Warmed
-from stoker.tasks import together
+from stoker.runtime.tasks import together
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming import items
 from stoker_operator.warming.engine import Engine, RefusedError

@@ -8,7 +8,7 @@ from time import time
 from typing import Protocol
 
 from stoker.registry.quarantine import Quarantine
-from stoker.tasks import Tasks
+from stoker.runtime.tasks import Tasks
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming.engine import GoneError, UnfitError
 

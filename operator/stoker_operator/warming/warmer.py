@@ -11,11 +11,11 @@ from redis.exceptions import RedisError
 from stoker import gossip
 from stoker.hot.items import Heat, Item
 from stoker.hot.store import HotStore, scope_of
-from stoker.redis import connect, disconnect
 from stoker.registry.quarantine import Quarantine
 from stoker.registry.service import Registry
 from stoker.registry.store import UnavailableError
-from stoker.tasks import Tasks
+from stoker.runtime.redis import connect, disconnect
+from stoker.runtime.tasks import Tasks
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming.engine import Engine, open_session
 from stoker_operator.warming.items import Declared

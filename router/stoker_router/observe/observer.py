@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from stoker.errors import StokerError
 from stoker.misses.causes import split
-from stoker.placement.choice import Policy
-from stoker.tasks import Tasks
+from stoker.runtime.tasks import Tasks
+from stoker.scheduling.choice import Policy
 from stoker.wire.usage import Usage
-from stoker_router.attempt import Attempt
-from stoker_router.learner import Learner
 from stoker_router.metrics import Metrics
+from stoker_router.observe.learner import Learner
 from stoker_router.observe.sampler import Sampler
+from stoker_router.proxy.attempt import Attempt
 from stoker_router.settings import Settings
 
 if TYPE_CHECKING:

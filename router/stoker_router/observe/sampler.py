@@ -9,10 +9,10 @@ from stoker.misses.breakers import FEWEST_NEW_TOKENS, Broken
 from stoker.misses.divergence import prompt_of
 from stoker.prompts.blocks import start_chain, unpack
 from stoker.prompts.keyer import partition_of
-from stoker.tasks import Tasks
+from stoker.runtime.tasks import Tasks
 from stoker.wire.apis import Shape
-from stoker_router.attempt import Attempt
-from stoker_router.call import Call
+from stoker_router.proxy.attempt import Attempt
+from stoker_router.proxy.call import Call
 
 #: The search for breakers gets this share of one core.
 CPU_SHARE = 0.01

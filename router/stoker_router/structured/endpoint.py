@@ -18,15 +18,15 @@ from stoker.schemas.text import SchemaError, digest_of, spell
 from stoker.wire.apis import CHAT, Shape
 from stoker.wire.body import Body
 from stoker.wire.constraints import Grammar
-from stoker_router.attempt import Attempt
-from stoker_router.call import Constraint
-from stoker_router.constrain import Constraints
-from stoker_router.deliver import stream_through
-from stoker_router.dispatch import Dispatcher
-from stoker_router.errors import Response, RouterError, json_response
-from stoker_router.front import Request
-from stoker_router.intake import Intake
+from stoker_router.api.constrain import Constraints
+from stoker_router.api.intake import Intake
+from stoker_router.http.errors import Response, RouterError, json_response
+from stoker_router.http.server import Request
 from stoker_router.metrics import INLINE, Metrics
+from stoker_router.proxy.attempt import Attempt
+from stoker_router.proxy.call import Constraint
+from stoker_router.proxy.deliver import stream_through
+from stoker_router.proxy.dispatch import Dispatcher
 from stoker_router.structured.models import Sampling, StructuredRequest, StructuredResponse
 from stoker_router.structured.output import Output
 from stoker_router.tenancy.tenant import Tenant

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.schemas.text import SchemaError, check_document
-from stoker_router.errors import RouterError
+from stoker_router.http.errors import RouterError
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from stoker.wire.apis import Api, Shape
 from stoker.wire.reports import ServerInfo
-from stoker_router.errors import RouterError
+from stoker_router.http.errors import RouterError
 from stoker_router.tenancy.tenant import Tenant
 
 _OWN_SALTS = "stoker-tenant:"

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from time import monotonic
 
-from stoker.admission.bucket import Bucket
-from stoker.admission.queue import Party
-from stoker_router.errors import RouterError, retry_after
+from stoker.scheduling.bucket import Bucket
+from stoker.scheduling.queue import Party
+from stoker_router.http.errors import RouterError, retry_after
 from stoker_router.metrics import TenantMetrics
 
 

@@ -8,11 +8,11 @@ from hashlib import sha256
 from pathlib import Path
 from time import monotonic
 
-from stoker.admission.bucket import Bucket
-from stoker.admission.queue import Party
 from stoker.errors import StokerError
-from stoker.files import open_text
-from stoker_router.errors import RouterError
+from stoker.runtime.files import open_text
+from stoker.scheduling.bucket import Bucket
+from stoker.scheduling.queue import Party
+from stoker_router.http.errors import RouterError
 from stoker_router.metrics import OTHER, Metrics
 from stoker_router.settings import Settings
 from stoker_router.tenancy import keys_file

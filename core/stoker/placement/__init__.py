@@ -1,1 +1,0 @@
-"""Which replica gets a request. Nothing here reads a clock or a socket."""

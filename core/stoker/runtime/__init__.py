@@ -1,0 +1,1 @@
+"""What every Stoker process needs: tasks, logging, settings, files and Redis."""

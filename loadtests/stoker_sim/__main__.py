@@ -1,0 +1,64 @@
+"""A simulated replica that takes SGLang's flags, so that the chart can run without a GPU."""
+
+import argparse
+import asyncio
+import json
+import signal
+from pathlib import Path
+
+import tokenizers
+import uvloop
+
+from stoker.prompts.loading import load_model_files
+from stoker_sim.scheduler import Hardware
+from stoker_sim.server import ReplicaConfig, SimulatedReplica
+
+
+def _flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model-path", required=True)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=30000)
+    parser.add_argument("--dp-size", type=int, default=1)
+    parser.add_argument("--max-running-requests", type=int, default=Hardware().max_running)
+    parser.add_argument("--kv-events-config", type=json.loads, default={})
+    for name in ("served-model-name", "chat-template", "api-key"):
+        parser.add_argument(f"--{name}")
+    return parser.parse_known_args()[0]
+
+
+def _replica(flags: argparse.Namespace) -> SimulatedReplica:
+    events = flags.kv_events_config
+    endpoints = [events[name] for name in ("endpoint", "replay_endpoint") if events]
+    bases = [int(endpoint.rpartition(":")[2]) for endpoint in endpoints]
+    config = ReplicaConfig(
+        flags.served_model_name or flags.model_path,
+        flags.model_path,
+        flags.chat_template,
+        Hardware(max_running=flags.max_running_requests),
+        dp_size=flags.dp_size,
+        kv_events=bool(events),
+        event_ports=tuple(base + rank for base in bases for rank in range(flags.dp_size)),
+        api_key=flags.api_key,
+    )
+    template = Path(flags.chat_template) if flags.chat_template else None
+    return SimulatedReplica(config, load_model_files(flags.model_path).keyer(template))
+
+
+async def _serve(replica: SimulatedReplica, host: str, port: int) -> None:
+    stopping = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, replica.reset_connections)
+    await replica.start(port, host)
+    await stopping.wait()
+    # Like the engine: unready at once, and gone when the last request has ended.
+    replica.broken_paths["/ready"] = 503
+    while replica.generations:  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+    await asyncio.sleep(0.1)
+
+
+if __name__ == "__main__":
+    tokenizers.set_max_threads(1)
+    given = _flags()
+    uvloop.run(_serve(_replica(given), given.host, given.port))

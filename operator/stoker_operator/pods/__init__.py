@@ -1,0 +1,1 @@
+"""Decides what each pod is warmed with, and when its readiness gate opens."""

@@ -1,0 +1,1 @@
+"""Keeps the registry in Redis equal to what the resources declare."""

@@ -1,0 +1,1 @@
+"""The admin port: metrics, probes, status and registry writes."""

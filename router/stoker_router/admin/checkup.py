@@ -1,0 +1,97 @@
+"""What `stoker doctor` asks of an engine: is it set up so that routing and warming can work?"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+from stoker.prompts.blocks import unpack
+from stoker.prompts.keyer import Keyer
+from stoker.runtime.checks import Check, Level
+from stoker.wire.apis import Shape
+from stoker.wire.reports import ServerInfo
+from stoker_router.fleet.worker import Worker
+from stoker_router.http.upstream import UnreachableError, UpstreamError
+
+_SECONDS = 10
+_TEXT = "Größe 42:  7 naïve tokens, 你好,\n\tand an end."
+_MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": _TEXT}]
+_TOOL = {"name": "weather", "description": "Look it up.", "parameters": {"type": "object"}}
+_TOOLS = [{"type": "function", "function": _TOOL}]
+
+KeyerFor = Callable[[ServerInfo], Awaitable[Keyer]]
+
+
+async def examine(workers: Sequence[Worker], keyer_for: KeyerFor) -> list[Check]:
+    found = await asyncio.gather(*(_examine(worker, keyer_for) for worker in workers))
+    return [check for checks in found for check in checks]
+
+
+async def _examine(worker: Worker, keyer_for: KeyerFor) -> list[Check]:
+    def failed(problem: str, fix: str) -> list[Check]:
+        return [Check(Level.ERROR, "replica", worker.name, problem, fix)]
+
+    try:
+        async with asyncio.timeout(_SECONDS):
+            if not await worker.is_ready():
+                return failed("is not ready", "Wait for its model to load, or read its log.")
+            info = (await worker.identify()).info
+    except (UnreachableError, TimeoutError) as error:
+        fix = "Check its address, that SGLang has --host 0.0.0.0, and any network policy."
+        return failed(str(error) or "does not answer", fix)
+    except UpstreamError as error:
+        return failed(str(error), "It must be SGLang, with the --api-key that Stoker has.")
+    found = [*_flags(info), *await _prompts(worker, info, await keyer_for(info))]
+    checks = [Check(level, name, worker.name, *words) for level, name, *words in found]
+    return checks or [Check(Level.OK, "replica", worker.name, f"serves {info.served_model_name}")]
+
+
+def _flags(info: ServerInfo) -> Iterator[tuple[Level, str, str, str]]:
+    if info.is_embedding:
+        return
+    if info.disable_radix_cache:
+        problem = "has its prefix cache turned off"
+        yield Level.ERROR, "radix_cache", problem, "Remove --disable-radix-cache."
+    if not info.enable_cache_report:
+        problem = "does not report cached tokens, so hit rates are unknown"
+        yield Level.ERROR, "cache_report", problem, "Start SGLang with --enable-cache-report."
+    if not info.tool_call_parser:
+        problem = "has no tool parser, so a call that the model chooses comes back as text"
+        fix = "If you use tools, start SGLang with the model's --tool-call-parser."
+        yield Level.WARNING, "tool_parser", problem, fix
+
+
+async def _prompts(
+    worker: Worker, info: ServerInfo, keyer: Keyer
+) -> list[tuple[Level, str, str, str]]:
+    async def compare(shape: Shape, **body: Any) -> tuple[list[int] | None, bool]:
+        """The engine's ids, and whether ours differ."""
+        theirs = await worker.tokenize({"model": info.served_model_name, **body})
+        try:
+            ours = unpack(keyer.tokens(keyer.prompts(shape, body)[0]))
+        except Exception:  # a template may raise anything
+            ours = []
+        return theirs, theirs is not None and theirs != ours
+
+    found = []
+    fix = (
+        f"Give Stoker --tokenizer-path with the files of {info.tokenizer_path or info.model_path}."
+    )
+    if not keyer.encoder.has_tokenizer:
+        return [(Level.ERROR, "tokenizer", "has a tokenizer that Stoker could not load", fix)]
+    raw, raw_differs = await compare(Shape.COMPLETION, prompt=_TEXT)
+    if raw is None:
+        return [(Level.WARNING, "tokenizer", "does not answer /v1/tokenize", "Upgrade SGLang.")]
+    if raw_differs:
+        return [(Level.ERROR, "tokenizer", "makes other tokens than Stoker does", fix)]
+    plain, plain_differs = await compare(Shape.CHAT, messages=_MESSAGES)
+    with_tools, tools_differ = await compare(Shape.CHAT, messages=_MESSAGES, tools=_TOOLS)
+    if plain_differs or tools_differ:
+        fix = (
+            f"Give Stoker --chat-template with {info.chat_template or 'the template of the model'}."
+        )
+        found.append((Level.ERROR, "template", "renders chats otherwise than Stoker does", fix))
+    if plain is not None and plain == with_tools and not info.is_embedding:
+        problem = "has a chat template that ignores tools, so the model never sees them"
+        fix = "If you use tools, give SGLang and Stoker a --chat-template that renders them."
+        found.append((Level.WARNING, "template_tools", problem, fix))
+    return found

@@ -1,0 +1,129 @@
+"""The admin port: metrics, probes, status and registry writes. No Ingress should lead here."""
+
+import asyncio
+from base64 import b64encode
+from collections.abc import Awaitable, Callable
+from hashlib import sha256
+from hmac import compare_digest
+from importlib.resources import files
+from ipaddress import ip_address
+
+from aiohttp import web
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from stoker.registry.api import answer
+from stoker.registry.records import RegistryError
+from stoker.registry.service import Registry
+from stoker.runtime.checks import Check
+from stoker_router.http.errors import RouterError
+from stoker_router.metrics import Metrics
+from stoker_router.proxy.grammars import Grammars
+from stoker_router.settings import Settings
+from stoker_router.tenancy.tenants import offered_keys
+
+_MAX_IMPORT_BYTES = 256 * 2**20
+
+
+class Admin:
+    def __init__(
+        self,
+        settings: Settings,
+        metrics: Metrics,
+        is_ready: Callable[[], bool],
+        registry: Registry,
+        grammars: Grammars,
+        status: Callable[[bool], object],
+        checkup: Callable[[], Awaitable[list[Check]]],
+    ) -> None:
+        self._settings = settings
+        self._is_ready = is_ready
+        self._registry = registry
+        self._grammars = grammars
+        self._status = status
+        self._checkup = checkup
+        self._one_checkup = asyncio.Lock()
+        self._page = files("stoker_router.admin").joinpath("status.html").read_text("utf-8")
+        self.application = web.Application(client_max_size=_MAX_IMPORT_BYTES)
+        routes = self.application.router
+        routes.add_get("/metrics", make_aiohttp_handler(metrics.registry))
+        routes.add_get("/", self._status_page)
+        routes.add_get("/status.json", self._status_document)
+        routes.add_get("/doctor.json", self._checks)
+        routes.add_get("/livez", self._live)
+        routes.add_get("/readyz", self._ready)
+        routes.add_get("/v1/inline-schemas", self._inline_schemas)
+        routes.add_route("*", "/v1/{path:.+}", self._registry_route)
+
+    async def _status_page(self, request: web.Request) -> web.Response:
+        headers = {"content-security-policy": _allowing_only_itself(self._page)}
+        return web.Response(text=self._page, content_type="text/html", headers=headers)
+
+    async def _status_document(self, request: web.Request) -> web.Response:
+        shows_text = self._settings.show_prompt_text
+        try:
+            self._authorize(request)
+        except RouterError:
+            shows_text = False
+        return web.json_response(self._status(shows_text), headers={"cache-control": "no-store"})
+
+    async def _checks(self, request: web.Request) -> web.Response:
+        async with self._one_checkup:
+            return web.json_response({"checks": [each._asdict() for each in await self._checkup()]})
+
+    async def _live(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        ready = self._is_ready()
+        return web.Response(status=200 if ready else 503, text="ok\n" if ready else "not ready\n")
+
+    async def _inline_schemas(self, request: web.Request) -> web.Response:
+        hottest = self._grammars.inline_uses.most_common(100)
+        return web.json_response({"data": [{"digest": d, "uses": uses} for d, uses in hottest]})
+
+    async def _registry_route(self, request: web.Request) -> web.Response:
+        path = request.match_info["path"]
+        try:
+            # Prefixes are prompt text, and so is an export.
+            if request.method != "GET" or path.startswith(("prefixes/", "export")):
+                self._authorize(request)
+            try:
+                if path != "import":
+                    self._registry.check_size(request.content_length or 0)
+                body = await request.read()
+                status, body = await answer(
+                    self._registry, request.method, path, request.query, body
+                )
+            except RegistryError as error:
+                raise RouterError.of(error) from None
+        except RouterError as error:
+            status, _, body = error.response(b"")
+        return web.Response(status=status, body=body, content_type="application/json")
+
+    def _authorize(self, request: web.Request) -> None:
+        if token := self._settings.admin_token:
+            offered = request.headers.get("authorization", "").encode(errors="replace")
+            keys = offered_keys({b"authorization": offered})
+            if not any(compare_digest(key, token.encode()) for key in keys):
+                raise RouterError(401, "invalid_admin_token", "missing or wrong admin token")
+            return
+        # A web page can reach loopback too, but not without an Origin or its own host name.
+        is_local = _is_loopback(self._settings.host) and _is_loopback(request.url.host or "")
+        if not is_local or "origin" in request.headers:
+            problem = "off loopback, this needs a router that was started with --admin-token"
+            raise RouterError(403, "admin_token_not_set", problem)
+
+
+def _allowing_only_itself(page: str) -> str:
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:"]
+    for kind in ("script", "style"):
+        source = page.partition(f"<{kind}>")[2].partition(f"</{kind}>")[0]
+        rules.append(f"{kind}-src 'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'")
+    return "; ".join(rules)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,148 @@
+"""The document behind the status page and `stoker status`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any
+
+from prometheus_client.registry import Collector
+
+from stoker.misses.causes import MEANINGS
+from stoker.misses.divergence import REMEDIES
+from stoker.misses.findings import findings
+from stoker.registry.api import quarantined
+from stoker.registry.service import Registry
+from stoker.wire.apis import Shape
+from stoker_router.fleet.fleet import Fleet
+from stoker_router.fleet.pool import Pool, Target
+from stoker_router.metrics import Metrics
+from stoker_router.observe.account import Window
+
+FORMAT = 1
+_MOST_BREAKERS = 10
+_MOST_SCHEMAS = _MOST_TENANTS = 50
+
+
+def status_of(
+    fleet: Fleet, registry: Registry, metrics: Metrics, routers: int, shows_text: bool
+) -> dict[str, Any]:
+    strangers = (monitor for monitor in fleet.monitors.values() if not monitor.pool)
+    return {
+        "format": FORMAT,
+        "routers": routers,
+        "models": [_model(fleet.pools[name], fleet, shows_text) for name in sorted(fleet.pools)],
+        "starting": [{"name": m.worker.name, "state": m.state} for m in strangers],
+        "tenants": _tenants(metrics),
+        "keys_file_ok": all(value for _, value in _samples(metrics.keys_file_ok)),
+        "registry": _registry(registry, metrics),
+    }
+
+
+def _model(pool: Pool, fleet: Fleet, shows_text: bool) -> dict[str, Any]:
+    window = pool.account.window(monotonic())
+    total = sum(window.tokens)
+    # A base model has no template for the router to lack.
+    is_exact = pool.keyer.is_exact(
+        Shape.CHAT if pool.identity.info.chat_template else Shape.GENERATE
+    )
+    tokenizer = pool.account.last_check if is_exact else "missing"
+    reports_cache = all(target.reports_cache for target in pool.targets.values())
+    found = findings(window.requests, window.tokens, window.breakers, tokenizer, reports_cache)
+    return {
+        "name": pool.model,
+        "seconds": round(window.seconds),
+        "requests": window.requests,
+        "waiting": len(pool.gate.queue),
+        "hit_rate": _ratio(window.tokens.cached, total),
+        "pooled_hit_rate": _ratio(window.pooled, total),
+        "doubled_hit_rate": _ratio(window.doubled, total),
+        "hit_rates": [_ratio(each.splits[0], sum(each.splits)) for each in window.slices],
+        "findings": [finding._asdict() for finding in found],
+        "causes": [
+            {"cause": name, "meaning": MEANINGS[name], "tokens": n, "share": _ratio(n, total)}
+            for name, n in window.tokens._asdict().items()
+        ],
+        "breakers": [
+            {
+                "cause": example.cause,
+                "where": example.where,
+                "offset": example.offset,
+                "samples": samples,
+                "tokens_per_minute": round(tokens * 60 / window.seconds),
+                "remedy": REMEDIES[example.cause],
+                "excerpts": example.excerpts if shows_text else None,
+            }
+            for example, samples, tokens in window.breakers[:_MOST_BREAKERS]
+        ],
+        "replicas": [
+            _replica(pool, pool.targets[name], fleet, window) for name in sorted(pool.targets)
+        ],
+    }
+
+
+def _replica(pool: Pool, target: Target, fleet: Fleet, window: Window) -> dict[str, Any]:
+    replica = target.replica
+    held, capacity = pool.placer.index.fill(replica.bit)
+    cached = sum(each.cached[replica.name] for each in window.slices)
+    return {
+        "name": replica.name,
+        "is_serving": replica.usable,
+        "state": fleet.monitors[target.worker.name].state,
+        "requests": replica.active,
+        "queued_tokens": replica.queued,
+        "hit_rate": _ratio(cached, sum(each.prompt[replica.name] for each in window.slices)),
+        "cache_fill": _ratio(held, capacity),
+        "cache_tokens": capacity,
+        "has_kv_events": replica.reports_evictions,
+        "grammars": len(target.grammars),
+        "failed_grammars": len(target.failed_grammars),
+        "warmed_prefixes": len(target.warmed_prefixes),
+    }
+
+
+def _tenants(metrics: Metrics) -> list[dict[str, Any]]:
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for metric in (metrics.tenant_requests, metrics.tenant_tokens, metrics.tenant_waiting):
+        for labels, value in _samples(metric):
+            counts[labels["tenant"]][labels.get("outcome") or labels.get("kind", "waiting")] = value
+    rows = [
+        {
+            "name": name,
+            "waiting": of["waiting"],
+            "requests": of["ok"] + of["failed"] + of["left"],
+            "shed": of["shed"],
+            "limited": of["limited"],
+            "uncached_tokens": of["uncached"],
+            "answer_tokens": of["answer"],
+        }
+        for name, of in counts.items()
+    ]
+    return sorted(rows, key=lambda row: (row["waiting"], row["requests"]))[::-1][:_MOST_TENANTS]
+
+
+def _samples(metric: Collector) -> Iterator[tuple[dict[str, str], int]]:
+    samples = (sample for family in metric.collect() for sample in family.samples)
+    return ((s.labels, int(s.value)) for s in samples if not s.name.endswith("_created"))
+
+
+def _registry(registry: Registry, metrics: Metrics) -> dict[str, Any]:
+    uses: Counter[str] = Counter()
+    failures: Counter[str] = Counter()
+    for metric, counts in ((metrics.schema_uses, uses), (metrics.output_failures, failures)):
+        for labels, value in _samples(metric):
+            counts[labels["schema"]] += value
+    latest = {name: r.live[-1].version for name, r in registry.copy.of("schemas") if r.live}
+    names = sorted(latest.keys() | uses.keys(), key=lambda name: (-uses[name], name))
+    return {
+        "problem": registry.copy.problem,
+        "count": len(latest),
+        "schemas": [
+            {"name": n, "version": latest.get(n), "requests": uses[n], "failures": failures[n]}
+            for n in names[:_MOST_SCHEMAS]
+        ],
+        "quarantined": quarantined(registry),
+    }
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return round(part / whole, 4) if whole else None

@@ -1,0 +1,1 @@
+"""The client port's routes, where a request becomes a demand on the scheduler."""

@@ -1,0 +1,172 @@
+"""The client port's routes. They are an allow-list: no other route of the engine is reachable."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+from urllib.parse import parse_qs, unquote
+
+import orjson
+
+from stoker.registry.api import answer
+from stoker.registry.records import RegistryError
+from stoker.registry.service import Registry
+from stoker.wire.apis import APIS, Api
+from stoker.wire.constraints import FIELDS as CONSTRAINT_FIELDS
+from stoker_router.api import openapi
+from stoker_router.api.constrain import Constraints
+from stoker_router.api.intake import Intake
+from stoker_router.fleet.fleet import Fleet
+from stoker_router.http.errors import Response, RouterError, json_response
+from stoker_router.http.server import Front, Handler, Request
+from stoker_router.metrics import Metrics
+from stoker_router.proxy.dispatch import Dispatcher
+from stoker_router.proxy.relay import Relay
+from stoker_router.settings import Settings
+from stoker_router.structured.endpoint import Structured
+from stoker_router.tenancy.tenant import Tenant
+from stoker_router.tenancy.tenants import Tenants
+
+#: Takes the groups of its pattern, percent-decoded, then the tenant and the request.
+Route = Callable[..., Awaitable[Response | None]]
+
+
+class ClientRoutes:
+    def __init__(
+        self,
+        settings: Settings,
+        tenants: Tenants,
+        fleet: Fleet,
+        intake: Intake,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
+        registry: Registry,
+        constraints: Constraints,
+    ) -> None:
+        self.front = Front(self, settings.max_payload_size)
+        self._fleet = fleet
+        self._intake = intake
+        self._tenants = tenants
+        self._relay = Relay(intake, dispatcher, metrics)
+        self._metrics = metrics
+        self._registry = registry
+        self._constraints = constraints
+        structured = Structured(registry, constraints, intake, dispatcher, metrics)
+        description = openapi.document()
+        page = Response(
+            200, b"content-type: text/html; charset=utf-8\r\n", openapi.page(description)
+        )
+        self._open: dict[bytes, tuple[bytes, Handler]] = {
+            b"/health": (b"GET", self._health),
+            b"/openapi.json": (b"GET", partial(_fixed, json_response(description))),
+            b"/docs": (b"GET", partial(_fixed, page)),
+        }
+        self._fixed: dict[bytes, tuple[bytes, Route]] = {
+            **{api.path.encode(): (b"POST", partial(self._infer, api)) for api in APIS},
+            b"/v1/structured": (b"POST", structured.handle),
+            b"/health/stream": (b"GET", _drip),
+            b"/v1/models": (b"GET", self._models),
+            b"/model_info": (b"GET", self._model_info),
+            b"/get_model_info": (b"GET", self._model_info),
+        }
+        self._patterns: list[tuple[bytes, bytes, Route]] = [
+            (rb"/v1/responses/([^/]+)()", b"GET", self._stored_response),
+            (rb"/v1/responses/([^/]+)(/cancel)", b"POST", self._stored_response),
+            (rb"/v1/models/(.+)", b"GET", self._model),
+            (rb"/v1/(schemas(?:/[^/]+){0,2})", b"GET", self._schemas),
+        ]
+
+    def admit(self, request: Request) -> Handler:
+        if known := self._open.get(request.path):
+            method, handler = known
+        else:
+            tenant = self._tenants.identify(request.headers)
+            method, route = self._fixed.get(request.path) or self._by_pattern(request.path)
+            handler = partial(route, tenant)
+            if not self._fleet.discovered.is_set():
+                handler = partial(self._after_first_contact, handler)
+        if request.method != method and (request.method, method) != (b"HEAD", b"GET"):
+            allowed = b"allow: %b\r\n" % method
+            raise RouterError(405, "method_not_allowed", f"use {method.decode()}", allowed)
+        if (
+            method == b"POST"
+            and request.headers.get(b"content-encoding", b"identity") != b"identity"
+        ):
+            raise RouterError(415, "compressed_body", "send the request body uncompressed")
+        return handler
+
+    def refusal(self, path: bytes, error: RouterError) -> Response:
+        if b"x-stoker-replica" not in error.headers:
+            self._metrics.rejected.labels(error.code).inc()
+        return error.response(path)
+
+    def _by_pattern(self, path: bytes) -> tuple[bytes, Route]:
+        for pattern, method, handler in self._patterns:
+            if match := re.fullmatch(pattern, path):
+                return method, partial(handler, *map(unquote, match.groups()))
+        raise RouterError(404, "unknown_route", "Stoker does not serve this route")
+
+    async def _after_first_contact(self, handler: Handler, request: Request) -> Response | None:
+        """The port is open a moment before the workers have said what they serve."""
+        await self._fleet.hear_from_newcomers()
+        return await handler(request)
+
+    async def _infer(self, api: Api, tenant: Tenant, request: Request) -> Response | None:
+        tenant.count_request()
+        body = await self._intake.parse(request.body)
+        constraint = None
+        if api.computes and not CONSTRAINT_FIELDS.isdisjoint(body.fields):
+            constraint = await self._constraints.apply(api.shape, body)
+        call = await self._intake.call(api, tenant, request, body)
+        call.constraint = constraint
+        del body
+        return await self._relay.answer(request, call)
+
+    async def _schemas(self, path: str, tenant: Tenant, request: Request) -> Response:
+        try:
+            status, body = await answer(self._registry, "GET", path)
+        except RegistryError as error:
+            raise RouterError.of(error) from None
+        return json_response(orjson.Fragment(body), status)
+
+    async def _stored_response(
+        self, name: str, action: str, tenant: Tenant, request: Request
+    ) -> Response | None:
+        call = self._intake.stored_response(tenant, request, name, action)
+        return await self._relay.answer(request, call)
+
+    async def _models(self, tenant: Tenant, request: Request) -> Response:
+        cards = self._fleet.model_cards(tenant.models)
+        return json_response({"object": "list", "data": list(cards.values())})
+
+    async def _model(self, name: str, tenant: Tenant, request: Request) -> Response:
+        pool, _ = self._fleet.resolve(name, tenant.models)
+        return json_response(pool.identity.cards.get(name) or pool.identity.cards.get(pool.model))
+
+    async def _model_info(self, tenant: Tenant, request: Request) -> Response:
+        (model, *_) = parse_qs(request.query[1:].decode(errors="replace")).get("model", [None])
+        pool, _ = self._fleet.resolve(model, tenant.models)
+        return json_response(pool.identity.model_info)
+
+    async def _health(self, request: Request) -> Response:
+        if self.front.draining:
+            return json_response({"status": "shutting down"}, 503)
+        if not self._fleet.can_serve:
+            return json_response({"status": "no replica is ready"}, 503)
+        return json_response({"status": "ok"})
+
+
+async def _drip(tenant: Tenant, request: Request) -> Response | None:
+    """Three events over 0.6 s. If they arrive together, something in between buffers streams."""
+    lines = b"content-type: text/event-stream\r\nx-accel-buffering: no\r\n"
+    if request.method == b"HEAD":
+        return Response(200, lines, b"")
+    request.client.start_stream(lines, b"data: 0\n\n")
+    for number in (1, 2):
+        await asyncio.sleep(0.3)
+        request.client.stream(b"data: %d\n\n" % number)
+    return None
+
+
+async def _fixed(response: Response, request: Request) -> Response:
+    return response

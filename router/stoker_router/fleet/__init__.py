@@ -1,0 +1,1 @@
+"""Finds and probes the workers, and reports on them to the scheduler."""

@@ -1,0 +1,49 @@
+"""Keep the fleet in step with the pods that a selector names."""
+
+import asyncio
+from time import time
+
+from stoker.kube.api import Kube
+from stoker.kube.pods import admitted, read_pod
+from stoker.kube.watched import Watched
+from stoker.runtime.tasks import wait_for
+from stoker_router.fleet.fleet import Fleet
+from stoker_router.settings import Settings
+
+
+class Discovery:
+    """A pod joins as soon as it has an address, so that the router knows its model and follows
+    its cache before it gets traffic.
+    """
+
+    def __init__(self, kube: Kube, settings: Settings, fleet: Fleet) -> None:
+        self.pods = Watched(kube, kube.path("v1", "pods"), ",".join(settings.selector), read_pod)
+        self._settings = settings
+        self._fleet = fleet
+        self._lives: dict[str, object] = {}
+        self._changed = asyncio.Event()
+        self.pods.on_change = self._changed.set
+
+    async def run(self) -> None:
+        await self.pods.listed.wait()
+        while True:
+            self._apply()
+            self._fleet.listed.set()
+            await wait_for(self._changed, 0.25)
+
+    def _apply(self) -> None:
+        fleet, port = self._fleet, self._settings.service_discovery_port
+        pods = {n: p for n, p in self.pods.items.items() if p.status.ip and not p.is_follower}
+        for name, life in list(self._lives.items()):
+            if name not in pods or pods[name].life(port) != life:
+                del self._lives[name]
+                fleet.remove(name)
+        for name in pods.keys() - self._lives.keys():
+            self._lives[name] = pods[name].life(port)
+            fleet.add(name, pods[name].url(port))
+        models = {n: m.pool.model for n, m in fleet.monitors.items() if m.pool and m.is_healthy}
+        serving = admitted(pods.values(), models, time(), self._settings.warm_deadline_secs)
+        for name, monitor in fleet.monitors.items():
+            monitor.worker.is_leaving = pods[name].is_leaving
+            monitor.worker.group = pods[name].metadata.labels.get("stoker.dev/pool", "")
+            monitor.admit(name in serving)

@@ -1,0 +1,1 @@
+"""Sockets and HTTP, towards clients and towards engines. It knows no model."""

@@ -1,0 +1,304 @@
+"""The client port's HTTP/1.1 server, on httptools. A general framework's request and response
+objects cost as much CPU as keying a prompt does.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from time import monotonic
+from typing import Protocol, cast
+
+import httptools
+
+from stoker_router.http.errors import Response, RouterError
+
+log = logging.getLogger(__name__)
+
+MAX_HEAD_BYTES = 64 * 1024
+# Longer than any load balancer's, so that it is the balancer that closes.
+_KEEP_ALIVE_SECONDS = 620
+_UPLOAD_SILENCE_SECONDS, _UPLOAD_SECONDS = 60, 600
+_LINGER_SECONDS = 10
+_STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
+
+
+class Request:
+    __slots__ = ("arrived", "body", "client", "headers", "method", "path", "query")
+
+    def __init__(self, client: "Client", method: bytes, url: bytes, headers: dict[bytes, bytes]):
+        self.client = client
+        self.method = method
+        path, mark, query = url.partition(b"?")
+        #: Not percent-decoded.
+        self.path = path
+        #: With its question mark, or empty.
+        self.query = mark + query
+        #: Names are in lower case, and a repeated header's values are joined.
+        self.headers = headers
+        self.body = b""
+        self.arrived = monotonic()
+
+
+#: Returns None when it has streamed its answer through `request.client`.
+Handler = Callable[[Request], Awaitable[Response | None]]
+
+
+class Application(Protocol):
+    def admit(self, request: Request) -> Handler:
+        """Called before the body is read. Raises `RouterError` to refuse."""
+
+    def refusal(self, path: bytes, error: RouterError) -> Response: ...
+
+
+class Front:
+    """What all of a port's connections share."""
+
+    def __init__(self, application: Application, max_body_bytes: int) -> None:
+        self.application = application
+        self.max_body_bytes = max_body_bytes
+        self.clients: set[Client] = set()
+        #: While set, each answer closes its connection, so the next request finds another router.
+        self.draining = False
+
+    def new_client(self) -> "Client":
+        return Client(self)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(client.is_busy for client in self.clients)
+
+    def drop_silent(self, now: float) -> None:
+        for client in [client for client in self.clients if now > client.deadline]:
+            client.transport.abort()
+
+    async def close(self) -> None:
+        handlers = [client.task for client in self.clients if client.task]
+        for client in list(self.clients):
+            client.transport.abort()
+        await asyncio.gather(*handlers, return_exceptions=True)
+
+
+class _PipelinedError(Exception):
+    """Stops the parser."""
+
+
+class Client(asyncio.Protocol):
+    """One connection. When it is lost, its handler is cancelled."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, front: Front) -> None:
+        self.deadline = monotonic() + _UPLOAD_SILENCE_SECONDS
+        self.task: asyncio.Task[None] | None = None
+        #: Where a stream comes from. It is paused while this client is behind.
+        self.source: asyncio.ReadTransport | None = None
+        self._is_behind = False
+        self._front = front
+        self._parser = httptools.HttpRequestParser(self)
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._pieces: list[bytes] = []
+        self._incoming: tuple[Request, Handler] | None = None
+        self._received = 0
+        self._upload_ends_at = 0.0
+        self._reading = self._keep_alive = self._chunked = True
+        self._began = self._streaming = self._head_only = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.task or self._began or self.transport.get_write_buffer_size())
+
+    @property
+    def is_streaming(self) -> bool:
+        return self._streaming
+
+    def start_stream(self, headers: bytes, data: bytes) -> None:
+        self._streaming = True
+        framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""
+        if data and self._chunked:
+            data = b"%x\r\n%b\r\n" % (len(data), data)
+        self._write(self._head(200, headers + framing) + data)
+
+    def stream(self, data: bytes) -> None:
+        """`data` must not be empty."""
+        if not self.transport.is_closing():
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+    def follow(self, source: asyncio.ReadTransport) -> None:
+        self.source = source
+        if self._is_behind:
+            self.pause_writing()
+
+    def forget_source(self) -> None:
+        """The stream has ended, and its connection may serve another request at once."""
+        self.source = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._front.clients.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._front.clients.discard(self)
+        self._incoming, self._pieces = None, []
+        if self.task:
+            self.task.cancel()
+
+    def pause_writing(self) -> None:
+        self._is_behind = True
+        if self.source and not self.source.is_closing():
+            self.source.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._is_behind = False
+        if self.source and not self.source.is_closing():
+            self.source.resume_reading()
+
+    def data_received(self, data: bytes) -> None:
+        if not self._reading:
+            return
+        in_head = self._incoming is None
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._ignore_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            refusal = error.__context__
+            if isinstance(refusal, RouterError):
+                self._refuse(refusal)
+            elif self._reading:
+                self._refuse(RouterError(400, "invalid_http", "the request is not valid HTTP"))
+        if self._began:
+            self.deadline = min(monotonic() + _UPLOAD_SILENCE_SECONDS, self._upload_ends_at)
+            if in_head and self._incoming is None:
+                self._received += len(data)
+                if self._received > MAX_HEAD_BYTES:
+                    self._refuse(_head_too_large())
+
+    def on_message_begin(self) -> None:
+        if self.task or self.transport.get_write_buffer_size() > MAX_HEAD_BYTES:
+            # Pipelining: answer what is under way and close, and the client will ask again.
+            self._reading = self._keep_alive = False
+            if not self.task:
+                self.transport.close()
+            raise _PipelinedError
+        self._began, self._url, self._headers, self._received = True, b"", {}, 0
+        self._upload_ends_at = monotonic() + _UPLOAD_SECONDS
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._incoming:
+            self._count_body(len(name) + len(value))  # a trailer, which is dropped
+        elif (name := name.lower()) in self._headers:
+            self._headers[name] += (b"; " if name == b"cookie" else b", ") + value
+        else:
+            self._headers[name] = value
+
+    def on_headers_complete(self) -> None:
+        if self._incoming:
+            return  # the head that `_ignore_upgrade` made up
+        parser, headers = self._parser, self._headers
+        self._chunked = parser.get_http_version() == "1.1"
+        self._keep_alive = self._chunked and parser.should_keep_alive()
+        request = Request(self, parser.get_method(), self._url, headers)
+        self._head_only = request.method == b"HEAD"
+        if len(self._url) + sum(map(len, [*headers, *headers.values()])) > MAX_HEAD_BYTES:
+            raise _head_too_large()
+        handler = self._front.application.admit(request)
+        self._received = 0
+        if int(headers.get(b"content-length", 0)) > self._front.max_body_bytes:
+            raise self._body_too_large()
+        self._incoming = request, handler
+        if b"expect" in headers and self._chunked:
+            self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, piece: bytes) -> None:
+        self._count_body(len(piece))
+        self._pieces.append(piece)
+
+    def on_message_complete(self) -> None:
+        if self._incoming is None or self._parser.should_upgrade():
+            return
+        request, handler = self._incoming
+        request.body = b"".join(self._pieces)
+        self._pieces.clear()
+        self._incoming, self._began, self._received = None, False, 0
+        self.deadline = float("inf")
+        self.task = asyncio.create_task(self._answer(request, handler))
+
+    def _ignore_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 on every request. The parser stops at such a head, so a new
+        one is given a head that has only the framing, and then the body.
+        """
+        headers, url = self._headers, self._url
+        framing = (name for name in (b"content-length", b"transfer-encoding") if name in headers)
+        lines = b"".join(b"%b: %b\r\n" % (name, headers[name]) for name in framing)
+        self._parser = httptools.HttpRequestParser(self)
+        self.data_received(b"POST %b HTTP/1.1\r\n%b\r\n%b" % (url, lines, rest))
+
+    def _count_body(self, size: int) -> None:
+        self._received += size
+        if self._received > self._front.max_body_bytes:
+            raise self._body_too_large()
+
+    def _body_too_large(self) -> RouterError:
+        message = f"the request body is larger than the limit of {self._front.max_body_bytes} bytes"
+        return RouterError(413, "body_too_large", message)
+
+    async def _answer(self, request: Request, handler: Handler) -> None:
+        try:
+            response = await handler(request)
+        except RouterError as error:
+            response = self._front.application.refusal(request.path, error)
+        except Exception as error:
+            # The exception's own text may quote the request.
+            quiet = type(error), Exception(type(error).__name__), error.__traceback__
+            log.error("a request failed inside the router", exc_info=quiet)
+            failure = RouterError(500, "internal_error", "the router failed; see its log")
+            response = self._front.application.refusal(request.path, failure)
+        finally:
+            self.task = self.source = None
+        self.deadline = monotonic() + _KEEP_ALIVE_SECONDS
+        if not self._streaming:
+            assert response
+            self._respond(response)
+        elif response:  # it failed after its stream had begun, which must not look like an end
+            self._keep_alive = False
+        elif self._chunked:
+            self._write(b"0\r\n\r\n")
+        self._streaming = False
+        if not self._keep_alive:
+            self.transport.close()
+
+    def _refuse(self, error: RouterError) -> None:
+        """Answer before the request has ended. What the client still sends is read and dropped,
+        because closing on unread data would reset the connection and lose the answer.
+        """
+        self._reading = self._keep_alive = self._began = False
+        self._incoming, self._pieces = None, []
+        if self.task:
+            return
+        self._respond(self._front.application.refusal(self._url, error))
+        self.deadline = monotonic() + _LINGER_SECONDS
+        if not self.transport.is_closing():
+            self.transport.write_eof()
+
+    def _respond(self, response: Response) -> None:
+        status, headers, body = response
+        head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
+        self._write(head if self._head_only else head + body)
+
+    def _head(self, status: int, headers: bytes) -> bytes:
+        self._keep_alive &= not self._front.draining
+        line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        return line + headers + (b"\r\n" if self._keep_alive else b"connection: close\r\n\r\n")
+
+    def _write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+
+def _head_too_large() -> RouterError:
+    return RouterError(431, "head_too_large", f"the headers exceed {MAX_HEAD_BYTES} bytes")

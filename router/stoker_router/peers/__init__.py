@@ -1,0 +1,1 @@
+"""Shares load and placements with the other routers."""

@@ -1,0 +1,185 @@
+"""Several routers decide as one would: they tell each other, through Redis, what they place.
+
+No request waits on any of this. Messages are published and never stored.
+"""
+
+import asyncio
+import logging
+import os
+from dataclasses import dataclass, field
+from time import monotonic
+
+import msgspec
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from stoker import gossip
+from stoker.gossip import CatchUp, Memory, Message, News, ReplicaId, Warmed
+from stoker.prompts.blocks import Key
+from stoker.runtime.tasks import wait_for
+from stoker_router.fleet.fleet import Fleet
+from stoker_router.tenancy.tenants import Tenants
+
+log = logging.getLogger(__name__)
+
+_BATCH_SECONDS = 0.002
+_HEARTBEAT_SECONDS = 1.0
+_GONE_SECONDS = 3.0
+_MOST_UNSENT = 10_000
+_PEERS_ASKED = 2
+
+
+@dataclass(slots=True)
+class _Peer:
+    heard_at: float = 0.0
+    loads: dict[ReplicaId, tuple[int, int]] = field(default_factory=dict)
+
+
+class Peers:
+    def __init__(self, redis: Redis, fleet: Fleet, tenants: Tenants) -> None:
+        self._tenants = tenants
+        self._redis = redis
+        self._fleet = fleet
+        self._name = os.urandom(8).hex()
+        self._channel = gossip.channel(redis)
+        self._peers: dict[str, _Peer] = {}
+        self._unsent: list[tuple[ReplicaId, Key]] = []
+        self._sent_loads: dict[ReplicaId, tuple[int, int]] = {}
+        self._changed = asyncio.Event()
+        self._askers: asyncio.Queue[str] = asyncio.Queue()
+        self._heartbeat_due = 0.0
+
+    @property
+    def count(self) -> int:
+        return len(self._peers)
+
+    def placed(self, model: str, replica: str, key: Key | None) -> None:
+        if key and len(self._unsent) < _MOST_UNSENT:
+            self._unsent.append(((model, replica), key))
+        self._changed.set()
+
+    def load_changed(self) -> None:
+        self._changed.set()
+
+    async def run(self) -> None:
+        await self._fleet.discovered.wait()
+        warned = False
+        while True:
+            try:
+                async with self._redis.pubsub(ignore_subscribe_messages=True) as listener:
+                    async with asyncio.timeout(_GONE_SECONDS):
+                        await listener.subscribe(self._channel, f"{self._channel}:{self._name}")
+                        await self._redis.ping()
+                    log.info("sharing placements through Redis")
+                    warned = False
+                    self._tenants.take_spending()  # old spending would count as new
+                    async with asyncio.TaskGroup() as group:
+                        group.create_task(self._speak())
+                        group.create_task(self._answer_askers())
+                        while True:
+                            # Our own heartbeat comes back, so silence means a dead connection.
+                            async with asyncio.timeout(_GONE_SECONDS):
+                                message = await listener.get_message(timeout=None)
+                            if message:
+                                await self._hear(message["data"])
+            except* (RedisError, OSError) as failure:
+                if not warned:
+                    cause = type(failure.exceptions[0]).__name__
+                    log.warning("Redis is away (%s); routing by homes alone", cause)
+                warned = True
+            for name in list(self._peers):
+                self._forget(name)
+            self._heartbeat_due = 0.0
+            self._unsent.clear()
+            await asyncio.sleep(_HEARTBEAT_SECONDS / 2)
+
+    async def _speak(self) -> None:
+        while True:
+            await wait_for(self._changed, self._heartbeat_due - monotonic())
+            await self._publish(self._news())
+            await asyncio.sleep(_BATCH_SECONDS)
+
+    def _news(self) -> News:
+        now = monotonic()
+        loads = {
+            (model, name): (replica.own_active, replica.own_queued)
+            for model, pool in self._fleet.pools.items()
+            for name, replica in pool.placer.replicas.items()
+        }
+        sent, self._sent_loads = self._sent_loads, loads
+        if is_heartbeat := now >= self._heartbeat_due:
+            self._heartbeat_due = now + _HEARTBEAT_SECONDS
+            for name, peer in list(self._peers.items()):
+                if now - peer.heard_at > _GONE_SECONDS:
+                    self._forget(name)
+        else:
+            loads = {replica: load for replica, load in loads.items() if sent.get(replica) != load}
+        placed, self._unsent = self._unsent, []
+        return News(self._name, placed, loads, is_heartbeat, self._tenants.take_spending())
+
+    async def _hear(self, data: bytes) -> None:
+        try:
+            message = gossip.decode(data)
+        except msgspec.DecodeError:
+            return
+        if isinstance(message, CatchUp):
+            self._askers.put_nowait(message.router)
+        elif isinstance(message, Memory):
+            self._remember(message)
+        elif isinstance(message, Warmed):
+            self._fleet.note_warmed(message)
+        elif message.router != self._name:
+            is_new = message.router not in self._peers
+            self._take_news(message)
+            # Two are asked, since one of them may have only just started too.
+            if is_new and len(self._peers) <= _PEERS_ASKED:
+                await self._publish(CatchUp(self._name), to=message.router)
+
+    def _take_news(self, news: News) -> None:
+        if news.router not in self._peers:
+            self._heartbeat_due = 0.0  # the newcomer needs our whole load
+            self._changed.set()
+        peer = self._peers.setdefault(news.router, _Peer())
+        peer.heard_at = monotonic()
+        touched = news.loads.keys() | (peer.loads.keys() if news.is_heartbeat else set())
+        peer.loads = news.loads if news.is_heartbeat else peer.loads | news.loads
+        self._sum_loads(touched)
+        self._tenants.hear_of_spending(news.spent)
+        for (model, replica), key in news.placed:
+            if (pool := self._fleet.pools.get(model)) and key.path():
+                pool.placer.hear_of(replica, key)
+                pool.account.history.recall(key)
+
+    def _forget(self, name: str) -> None:
+        self._sum_loads(set(self._peers.pop(name).loads))
+
+    def _sum_loads(self, replicas: set[ReplicaId]) -> None:
+        for model, name in replicas:
+            if pool := self._fleet.pools.get(model):
+                loads = [peer.loads.get((model, name), (0, 0)) for peer in self._peers.values()]
+                active, queued = sum(a for a, _ in loads), sum(q for _, q in loads)
+                pool.placer.set_peer_load(name, active, queued, monotonic())
+                pool.gate.routers = 1 + len(self._peers)
+
+    async def _answer_askers(self) -> None:
+        while True:
+            asker = await self._askers.get()
+            for model, pool in list(self._fleet.pools.items()):
+                placer = pool.placer
+                await self._publish(Memory(model, shares=placer.shares.dump()), to=asker)
+                for name in list(placer.replicas):
+                    if replica := placer.replicas.get(name):
+                        cache = placer.index.dump(replica.bit)
+                        await self._publish(Memory(model, caches={name: cache}), to=asker)
+
+    def _remember(self, memory: Memory) -> None:
+        if pool := self._fleet.pools.get(memory.model):
+            pool.placer.shares.restore(memory.shares)
+            for name, (blocks, sizes) in memory.caches.items():
+                if (replica := pool.placer.replicas.get(name)) and len(blocks) == len(sizes):
+                    pool.placer.index.restore(replica.bit, blocks, sizes)
+
+    async def _publish(self, message: Message, to: str | None = None) -> None:
+        channel = f"{self._channel}:{to}" if to else self._channel
+        async with asyncio.timeout(_GONE_SECONDS):
+            await self._redis.publish(channel, gossip.encode(message))

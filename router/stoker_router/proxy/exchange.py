@@ -1,0 +1,144 @@
+"""One try of a request on one replica: what has come back so far, and where it goes."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from time import monotonic
+
+from stoker.wire.apis import Shape
+from stoker.wire.stream import StreamScanner
+from stoker.wire.usage import Usage, usage_of_answer
+from stoker_router.http.upstream import Connection, Headers, UpstreamError
+
+_MAX_HELD_BYTES = 256 * 2**20
+_MAX_PARSED_BYTES = 2**20
+# On Responses, the engine's own failures come as a 400 whose message begins with their status.
+_TRUE_STATUS = re.compile(rb'"message": ?"(5\d\d): ')
+
+
+class SilenceError(UpstreamError):
+    """A time limit ran out."""
+
+
+class Exchange:
+    """Holds the answer back until it is clear that no other replica should be tried."""
+
+    def __init__(self, shape: Shape, hide_usage: bool) -> None:
+        self.status = 0
+        self.headers: Headers = []
+        self.scanner: StreamScanner | None = None
+        self.error: UpstreamError | None = None
+        self.ended = False
+        self.connection: Connection | None = None
+        self.heard_at = monotonic()
+        #: Takes the events of a stream once it is on its way to the client.
+        self.sink: Callable[[bytes], None] | None = None
+        #: Gets the same events, after the client has.
+        self.tap: Callable[[bytes], None] | None = None
+        self.when_ended: Callable[[], None] | None = None
+        self._shape = shape
+        self._hide_usage = hide_usage
+        self._held: list[bytes] = []
+        self._held_bytes = 0
+        self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def has_output(self) -> bool:
+        return self.scanner is not None and self.scanner.has_output
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.sink and self.connection and not self.connection.transport.is_reading())
+
+    @property
+    def outcome(self) -> int:
+        """The HTTP status that describes how it went, whatever status it began with."""
+        scanner = self.scanner
+        if scanner and (scanner.error or scanner.finished):
+            return scanner.error or 200
+        if self.error:
+            return 504 if isinstance(self.error, SilenceError) else 502
+        if self.status == 400 and self._shape is Shape.RESPONSES and self.ended:
+            return int(said[1]) if (said := _TRUE_STATUS.search(self.held()[:64])) else 400
+        return self.status if self.ended else 499
+
+    @property
+    def is_answered(self) -> bool:
+        return self.has_output or self.outcome == 200
+
+    @property
+    def failed_before_output(self) -> bool:
+        if self.scanner and self.scanner.error:
+            return self.scanner.error_came_first
+        return self.outcome >= 400 and not self.has_output
+
+    def usage(self) -> Usage | None:
+        if self.scanner:
+            return self.scanner.usage
+        if self.status != 200 or self.error or not self._held:
+            return None
+        answer = self.held()
+        if len(answer) > _MAX_PARSED_BYTES:
+            # Usage comes last, after embeddings or logprobs that would take long to parse.
+            answer = b"{" + answer[answer.rfind(b'"usage":') :].partition(b',"metadata"')[0]
+            answer += b"}" * (answer.count(b"{") - answer.count(b"}"))
+        return usage_of_answer(self._shape, answer)
+
+    def held(self) -> bytes:
+        self._held = [b"".join(self._held)]
+        return self._held[0]
+
+    def take_held(self) -> bytes:
+        held, self._held = self._held, []
+        return b"".join(held)
+
+    async def changed(self) -> None:
+        """Returns at the first output, and at the end."""
+        self._waiter = asyncio.get_running_loop().create_future()
+        await self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def abandon(self, error: UpstreamError | None = None) -> None:
+        if self.connection:
+            self.connection.abandon(self)
+        if error and not self.ended:
+            self.on_end(error)
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self.status, self.headers = status, headers
+        for name, value in headers:
+            if name == b"content-type" and status == 200 and value.startswith(b"text/event-stream"):
+                self.scanner = StreamScanner(self._shape, self._hide_usage)
+
+    def on_data(self, data: bytes) -> None:
+        scanner = self.scanner
+        events = scanner.feed(data) if scanner else data
+        if self.sink and events:
+            self.heard_at = monotonic()
+            self.sink(events)
+            if self.tap:
+                self.tap(events)
+            return
+        if events:
+            self._held.append(events)
+            self._held_bytes += len(events)
+        if self._held_bytes + (scanner.held_bytes if scanner else 0) > _MAX_HELD_BYTES:
+            self.abandon(UpstreamError(f"sent more than {_MAX_HELD_BYTES >> 20} MiB in one piece"))
+        elif self.has_output and not self.sink:
+            self.heard_at = monotonic()
+            self._wake()
+
+    def on_end(self, error: UpstreamError | None) -> None:
+        scanner = self.scanner
+        if scanner and (scanner.finished or scanner.error):
+            error = None  # the engine has said how it ended
+        elif scanner and error is None:
+            error = UpstreamError("ended the stream before its last event")
+        self.error = error
+        self.ended = True
+        if self.when_ended:
+            self.when_ended()
+        self._wake()
