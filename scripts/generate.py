@@ -1,4 +1,8 @@
-"""Rewrite every generated file."""
+"""Rewrite every generated file.
+
+Helm reads nothing outside a chart, so the CRD, the dashboards and the alert rules are stored
+there. manifests/crd.yaml and the files in dashboards/ are links to them.
+"""
 
 import json
 import shutil
@@ -12,6 +16,7 @@ from stoker_dashboards.build import dashboards
 
 ROOT = Path(__file__).parents[1]
 INSTALL = "manifests/install/stoker.yaml"
+DASHBOARDS = "charts/stoker/files/dashboards"
 
 
 def from_code() -> dict[str, str]:
@@ -21,12 +26,9 @@ def from_code() -> dict[str, str]:
         "charts/stoker/values.yaml": schemas.values_file(),
         "charts/stoker/values.schema.json": schemas.values_schema(),
         "charts/stoker/crds/schemaregistry.yaml": schemas.crd(),
-        "manifests/crd.yaml": schemas.crd(),
-        "charts/stoker/files/alerts.yaml": (ROOT / "dashboards/alerts.yaml").read_text(),
     } | {
-        f"{folder}/{name}.json": json.dumps(dashboard, indent=1, sort_keys=True) + "\n"
+        f"{DASHBOARDS}/{name}.json": json.dumps(dashboard, indent=1, sort_keys=True) + "\n"
         for name, dashboard in dashboards().items()
-        for folder in ("dashboards", "charts/stoker/files/dashboards")
     }
 
 

@@ -10,12 +10,14 @@ _NOW, _RANGE = "$__rate_interval", "$__range"
 
 
 class Panel(NamedTuple):
+    """One graph or number on a dashboard, with the PromQL behind it."""
+
     title: str
     description: str
     unit: str
-    #: By legend.
+    #: PromQL expressions, keyed by their legend.
     queries: Mapping[str, str]
-    #: stat, lines or stack.
+    #: How it is drawn: "stat" (one number), "lines" or "stack".
     form: str = "lines"
 
 

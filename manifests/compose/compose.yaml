@@ -95,7 +95,7 @@ services:
       - --web.listen-address=0.0.0.0:9090
     volumes:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yaml:ro
-      - ../../dashboards/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      - ../../charts/stoker/files/alerts.yaml:/etc/prometheus/alerts.yaml:ro
       - metrics:/prometheus
     healthcheck:
       <<: *often

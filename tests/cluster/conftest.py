@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from stoker_sim.ports import free_ports
-from tests.cluster.support import ROOT, Space, run
+from tests.cluster.support import CHART, Space, run
 from tests.conftest import unavailable
 
 
@@ -22,7 +22,7 @@ def cluster():
     if not os.environ.get("BED_NODE_IP"):
         unavailable("not inside the test cluster; run make cluster")
     for words in (["apply", "--server-side"], ["wait", "--for=condition=Established"]):
-        subprocess.run(["kubectl", *words, "-f", ROOT / "manifests/crd.yaml"], check=True)
+        subprocess.run(["kubectl", *words, "-f", CHART / "crds"], check=True)
 
 
 @pytest.fixture
