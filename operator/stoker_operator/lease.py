@@ -16,7 +16,9 @@ log = logging.getLogger(__name__)
 NAME = "stoker-operator"
 
 
-class Lease:
+class LeaderLease:
+    """The Kubernetes Lease that says which of several operators is at work."""
+
     def __init__(self, kube: Kube, identity: str, seconds: int) -> None:
         self._kube = kube
         self._identity = identity

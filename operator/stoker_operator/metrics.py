@@ -7,13 +7,15 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from stoker.runtime.service import lag_histogram
 from stoker_operator.pods import gates
+from stoker_operator.warming.context import Listener
 from stoker_operator.warming.progress import Progress
-from stoker_operator.warming.surroundings import Listener
 
 log = logging.getLogger(__name__)
 
 
 class Metrics(Listener):
+    """What the operator serves at `/metrics`."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -45,7 +47,7 @@ class Metrics(Listener):
             buckets=(0.02, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 60),
             registry=registry,
         )
-        for reason in (gates.WARM, gates.OVERDUE):
+        for reason in (gates.WARM, gates.DEADLINE_EXCEEDED):
             self.gates.labels(reason)
         self.labelled: list[tuple[Counter | Gauge | Histogram, tuple[str, ...]]] = [
             (self.loop_lag, ()),
@@ -58,7 +60,7 @@ class Metrics(Listener):
             (self.compiling, ("model",)),
         ]
 
-    def settled(self, name: str, progress: Progress, seconds: float) -> None:
+    def finished(self, name: str, progress: Progress, seconds: float) -> None:
         log.info("warmed %s in %.1f s: %s", name, seconds, progress.summary)
         self.warming.observe(seconds)
 
@@ -66,7 +68,9 @@ class Metrics(Listener):
         self.compiling.labels(model).observe(seconds)
 
     def count_pods(self, pods: Sequence[Progress]) -> None:
-        states = ["warm" if p.is_settled else "warming" if p.up_since else "starting" for p in pods]
+        states = [
+            "warm" if p.is_finished else "warming" if p.up_since else "starting" for p in pods
+        ]
         for state in ("starting", "warming", "warm"):
             self.pods.labels(state).set(states.count(state))
 

@@ -24,12 +24,16 @@ def _keyed_by(*keys: str) -> dict[str, Any]:
 
 
 class Model(BaseModel):
+    """The base of every part of the resource: frozen, with camelCase names."""
+
     model_config = ConfigDict(
         alias_generator=to_camel, validate_by_name=True, use_attribute_docstrings=True, frozen=True
     )
 
 
 class Requirement(Model):
+    """One condition on a pod's label."""
+
     key: str
     """The label."""
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
@@ -44,6 +48,8 @@ class Requirement(Model):
 
 
 class Selector(Model):
+    """A Kubernetes label selector."""
+
     model_config = ConfigDict(
         json_schema_extra=_rule(
             "size(self.matchLabels) + size(self.matchExpressions) > 0", "name at least one label"
@@ -62,6 +68,8 @@ class Selector(Model):
 
 
 class ConfigMapKey(Model):
+    """One key of a ConfigMap."""
+
     name: Annotated[str, Field(min_length=1)]
     """A ConfigMap in this namespace."""
     key: str
@@ -69,6 +77,8 @@ class ConfigMapKey(Model):
 
 
 class Entry(Model):
+    """One version of a prefix or a schema."""
+
     model_config = ConfigDict(
         json_schema_extra=_rule(
             "has(self.text) != has(self.configMap)", "give either text or configMap"
@@ -88,11 +98,15 @@ class Entry(Model):
 
 
 class SchemaEntry(Entry):
+    """One version of a JSON Schema, regex or grammar."""
+
     kind: Literal["json", "regex", "ebnf"] = "json"
     """What the text is."""
 
 
 class Warming(Model):
+    """The budget for warming one pod."""
+
     seconds: Annotated[int, Field(ge=1, le=86_400)] = 120
     """From the engine being up. Then the gate opens, however far warming has come."""
     cache_percent: Annotated[int, Field(ge=0, le=95)] = 80
@@ -100,6 +114,8 @@ class Warming(Model):
 
 
 class Content(Model):
+    """What to register and warm."""
+
     compatibility: Mode = Mode.BACKWARD
     """How each version must relate to the one before it."""
     schemas: Annotated[
@@ -116,6 +132,8 @@ class Content(Model):
 
 
 class Spec(Content):
+    """What to register, and the pods to warm with it."""
+
     selector: Selector
     """The SGLang pods to warm, in this namespace."""
     port: Annotated[int, Field(ge=1, le=65535)] = DEFAULT_PORT
@@ -123,6 +141,8 @@ class Spec(Content):
 
 
 class Condition(Model):
+    """A standard Kubernetes condition."""
+
     type: str
     status: Literal["True", "False"]
     reason: str
@@ -131,6 +151,8 @@ class Condition(Model):
 
 
 class Status(Model):
+    """What the operator has made of the spec."""
+
     observed_generation: int = -1
     """The generation of the spec that this describes."""
     conditions: Annotated[list[Condition], Field(json_schema_extra=_keyed_by("type"))] = []
@@ -148,6 +170,8 @@ class Status(Model):
 
 
 class Metadata(Model):
+    """The part of the resource's metadata that the operator reads."""
+
     name: str
     namespace: str = ""
     uid: str = ""
@@ -156,6 +180,8 @@ class Metadata(Model):
 
 
 class SchemaRegistry(Model):
+    """The custom resource: schemas and prefixes, and the pods that should hold them."""
+
     metadata: Metadata
     spec: Spec
     status: Status = Status()

@@ -17,7 +17,7 @@ from stoker.runtime.reporting import configure_reporting
 from stoker.runtime.service import measure_lag, raise_file_limit, serving
 from stoker.runtime.tasks import Tasks
 from stoker_operator.controller import Controller
-from stoker_operator.lease import Lease
+from stoker_operator.lease import LeaderLease
 from stoker_operator.metrics import Metrics
 from stoker_operator.settings import OperatorSettings
 from stoker_operator.warming.warmer import Warmer
@@ -49,7 +49,9 @@ async def operate(settings: OperatorSettings) -> None:
         await parts.enter_async_context(
             serving(_admin(metrics), settings.host, settings.prometheus_port)
         )
-        lease = Lease(kube, f"{socket.gethostname()}_{os.urandom(4).hex()}", settings.lease_secs)
+        lease = LeaderLease(
+            kube, f"{socket.gethostname()}_{os.urandom(4).hex()}", settings.lease_secs
+        )
         parts.push_async_callback(lease.release)
         parts.push_async_callback((tasks := Tasks()).stop)
         # A standby keeps a copy too, and so can take over while Redis is away.
@@ -65,7 +67,7 @@ async def operate(settings: OperatorSettings) -> None:
 
 
 async def _lead(
-    settings: OperatorSettings, kube: Kube, registry: Registry, lease: Lease, metrics: Metrics
+    settings: OperatorSettings, kube: Kube, registry: Registry, lease: LeaderLease, metrics: Metrics
 ) -> None:
     async with Warmer(registry, settings.redis_url, settings.api_key, metrics) as warmer:
         tasks = Tasks()

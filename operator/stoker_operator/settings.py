@@ -8,6 +8,8 @@ from stoker.runtime.settings import check_keys, check_logging, check_worker_url,
 
 @dataclass(frozen=True, slots=True)
 class OperatorSettings:
+    """The flags of `stoker operator`."""
+
     redis_url: str | None = flag(None, "where the routers keep the registry", "URL")
     namespace: str | None = flag(None, "the one to look after; by default its own", "NAME")
     api_key: str | None = flag(None, "sent to the engines", "KEY")
@@ -27,6 +29,8 @@ class OperatorSettings:
 
 @dataclass(frozen=True, slots=True)
 class WarmSettings:
+    """The flags of `stoker warm`."""
+
     worker_urls: tuple[str, ...] = flag(
         (), "all the SGLang servers, as the routers have them", "URL"
     )

@@ -8,9 +8,10 @@ from stoker.registry.service import Registry
 from stoker.runtime.settings import worker_names
 from stoker.runtime.tasks import Tasks
 from stoker_operator.settings import WarmSettings
-from stoker_operator.warming.items import Budget, Declared, declared_in
+from stoker_operator.warming.context import Listener
+from stoker_operator.warming.items import Budget, DeclaredItems, declared_in
 from stoker_operator.warming.progress import Progress
-from stoker_operator.warming.surroundings import Listener
+from stoker_operator.warming.target import Target
 from stoker_operator.warming.warmer import Warmer
 
 
@@ -18,10 +19,10 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
     """Whether every engine took all that it was given."""
 
     class Printer(Listener):
-        def settled(self, name: str, progress: Progress, seconds: float) -> None:
+        def finished(self, name: str, progress: Progress, seconds: float) -> None:
             say(f"{name} warmed in {seconds:.1f} s: {progress.summary}")
 
-    def declared() -> Declared:
+    def declared() -> DeclaredItems:
         budget = Budget(settings.seconds, settings.cache_percent)
         return declared_in(sorted(registry.copy.records.items()), budget)
 
@@ -32,7 +33,7 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
         async with Warmer(registry, settings.redis_url, settings.api_key, Printer()) as warmer:
             wanted, changes = declared(), registry.copy.changes
             urls = worker_names(settings.worker_urls)
-            jobs = [warmer.add(url, url, url, wanted) for url in urls]
+            jobs = [warmer.add(Target(url, url), wanted) for url in urls]
             give_up_at = monotonic() + settings.seconds
             said: set[str] = set()
             while True:
@@ -41,7 +42,9 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
                     wanted, changes = declared(), registry.copy.changes
                     for job in jobs:
                         job.want(wanted)
-                problems = [f"{job.name}: {why}" for job in jobs for why in job.progress.problems]
+                problems = [
+                    f"{job.target.name}: {why}" for job in jobs for why in job.progress.problems
+                ]
                 for problem in (problem for problem in problems if problem not in said):
                     say(problem)
                 said = set(problems)
@@ -49,8 +52,8 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
                 if not settings.watch and all(_has_ended(job.progress, is_late) for job in jobs):
                     break
             for job in (job for job in jobs if not job.progress.up_since):
-                say(f"{job.name}: not up after {settings.seconds:g} s")
-            return not problems and all(job.progress.is_settled for job in jobs)
+                say(f"{job.target.name}: not up after {settings.seconds:g} s")
+            return not problems and all(job.progress.is_finished for job in jobs)
     finally:
         await tasks.stop()
         await registry.close()

@@ -48,7 +48,7 @@ def status_of(
         problems=found[:_MOST_PROBLEMS],
         versions=len(digests),
         pods=len(pods),
-        warm_pods=sum(progress.is_settled for progress in pods.values()),
+        warm_pods=sum(progress.is_finished for progress in pods.values()),
         digests=dict(digests),
     )
 

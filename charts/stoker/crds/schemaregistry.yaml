@@ -45,6 +45,7 @@ spec:
         - spec
         properties:
           spec:
+            description: What to register, and the pods to warm with it.
             properties:
               compatibility:
                 description: How each version must relate to the one before it.
@@ -59,6 +60,7 @@ spec:
                 default: []
                 description: One entry for each version.
                 items:
+                  description: One version of a JSON Schema, regex or grammar.
                   properties:
                     name:
                       description: Up to 64 letters, digits, _, . and -.
@@ -75,6 +77,7 @@ spec:
                       description: JSON or YAML, as a string so that nothing sorts its properties; or
                         a regex or grammar.
                     configMap:
+                      description: Where the text is, instead.
                       properties:
                         name:
                           description: A ConfigMap in this namespace.
@@ -87,7 +90,6 @@ spec:
                       - name
                       - key
                       type: object
-                      description: Where the text is, instead.
                     deprecated:
                       default: false
                       description: It is still served by its number, but is not warmed.
@@ -117,6 +119,7 @@ spec:
                 default: []
                 description: Most valuable first. The text holds messages, and may hold tools and a model.
                 items:
+                  description: One version of a prefix or a schema.
                   properties:
                     name:
                       description: Up to 64 letters, digits, _, . and -.
@@ -133,6 +136,7 @@ spec:
                       description: JSON or YAML, as a string so that nothing sorts its properties; or
                         a regex or grammar.
                     configMap:
+                      description: Where the text is, instead.
                       properties:
                         name:
                           description: A ConfigMap in this namespace.
@@ -145,7 +149,6 @@ spec:
                       - name
                       - key
                       type: object
-                      description: Where the text is, instead.
                     deprecated:
                       default: false
                       description: It is still served by its number, but is not warmed.
@@ -164,6 +167,8 @@ spec:
                 - version
                 x-kubernetes-list-type: map
               warming:
+                description: The budget for each pod. Where several resources select one, the largest
+                  holds.
                 properties:
                   seconds:
                     default: 120
@@ -182,9 +187,8 @@ spec:
                 default:
                   seconds: 120
                   cachePercent: 80
-                description: The budget for each pod. Where several resources select one, the largest
-                  holds.
               selector:
+                description: The SGLang pods to warm, in this namespace.
                 properties:
                   matchLabels:
                     additionalProperties:
@@ -196,6 +200,7 @@ spec:
                     default: []
                     description: Further conditions on its labels.
                     items:
+                      description: One condition on a pod's label.
                       properties:
                         key:
                           description: The label.
@@ -223,7 +228,6 @@ spec:
                 x-kubernetes-validations:
                 - message: name at least one label
                   rule: size(self.matchLabels) + size(self.matchExpressions) > 0
-                description: The SGLang pods to warm, in this namespace.
               port:
                 default: 30000
                 description: Their port.
@@ -234,6 +238,7 @@ spec:
             - selector
             type: object
           status:
+            description: What the operator has made of the spec.
             properties:
               observedGeneration:
                 default: -1
@@ -243,6 +248,7 @@ spec:
                 default: []
                 description: Ready once the operator has acted on the spec; Degraded while there are problems.
                 items:
+                  description: A standard Kubernetes condition.
                   properties:
                     type:
                       type: string

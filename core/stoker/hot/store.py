@@ -64,7 +64,7 @@ def scope_of(info: ServerInfo) -> str:
 
 
 class HotStore:
-    """Methods raise `UnavailableError`."""
+    """Saves and loads the hot set. Its methods raise `UnavailableError` when Redis fails."""
 
     def __init__(self, redis: Redis) -> None:
         self._redis = redis

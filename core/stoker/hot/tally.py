@@ -12,6 +12,8 @@ _GENERATION = 100_000
 
 
 class Tally:
+    """Tells text that several conversations share from text that may be one user's own."""
+
     def __init__(self) -> None:
         self._counts: dict[int, int] = {}
         self._older: dict[int, int] = {}

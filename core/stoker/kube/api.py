@@ -25,7 +25,7 @@ _CALL_SECONDS = _SECONDS_BETWEEN_LOGINS = 10
 
 
 class KubeError(StokerError):
-    """`status` is 0 when the API server gave no answer."""
+    """A call to the API server failed. `status` is 0 when it gave no answer."""
 
     def __init__(self, status: int, message: str, retry_after: str = "") -> None:
         super().__init__(message)
@@ -35,6 +35,8 @@ class KubeError(StokerError):
 
 
 class Kube:
+    """A client for the API server, bound to one namespace."""
+
     def __init__(self, client: ApiClient, namespace: str) -> None:
         self.namespace = namespace
         self._client = client

@@ -1,4 +1,4 @@
-"""The little of a pod that Stoker reads, and the rule for which pods get traffic."""
+"""Pods as Stoker reads them, and the rule for which of them get traffic."""
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
@@ -14,6 +14,8 @@ class _Part(msgspec.Struct, frozen=True, rename="camel", gc=False):
 
 
 class Condition(_Part, frozen=True):
+    """One entry of a pod's `status.conditions`."""
+
     type: str
     status: str
     reason: str = ""
@@ -60,6 +62,8 @@ class _Status(_Part, frozen=True):
 
 
 class Pod(_Part, frozen=True):
+    """The fields of a Kubernetes pod that discovery and the operator use."""
+
     metadata: _Metadata
     spec: _Spec = _Spec()
     status: _Status = _Status()

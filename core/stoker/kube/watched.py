@@ -39,7 +39,7 @@ class _Event(msgspec.Struct):
 
 
 class Watched(Generic[T]):
-    """While the API server is away, `items` stays as it was."""
+    """The objects of one collection, by name. While the API server is away, they stay as is."""
 
     def __init__(
         self, kube: Kube, path: str, selector: str, read: Callable[[msgspec.Raw], T]

@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 
 
 class Quarantine:
+    """Records engine deaths against a grammar, here at once and in the registry when it can."""
+
     def __init__(self, registry: Registry, tasks: Tasks) -> None:
         self._registry = registry
         self._tasks = tasks

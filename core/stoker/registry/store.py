@@ -7,13 +7,15 @@ from stoker.registry.records import RegistryError
 
 
 class Changes(NamedTuple):
+    """The stored records that have changed, by key."""
+
     records: dict[str, bytes]
     #: True when this is everything. What the reader holds beyond it, the store has lost.
     is_whole: bool
 
 
 class Store(Protocol):
-    """Methods raise `UnavailableError`."""
+    """Redis or a folder. Its methods raise `UnavailableError`."""
 
     async def changes(self, whole: bool) -> Changes:
         """What has changed since the last call."""
@@ -27,5 +29,7 @@ class Store(Protocol):
 
 
 class UnavailableError(RegistryError):
+    """The store cannot be read or written now."""
+
     def __init__(self, message: str) -> None:
         super().__init__(503, "registry_unavailable", message)

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 from stoker.kube.pods import Pod
 from stoker.registry.records import Record
-from stoker_operator.registry.claims import entries_of
+from stoker_operator.registry.declarations import entries_of
 from stoker_operator.resource import DEFAULT_PORT, SchemaRegistry, Warming
-from stoker_operator.warming.items import Budget, Declared, declared_in
+from stoker_operator.warming.items import Budget, DeclaredItems, declared_in
 
 
 class Assignment(NamedTuple):
+    """A pod to warm, and the resources that select it."""
+
     pod: Pod
-    #: Those that select it. A pod with the gate is tended even when there are none.
+    #: Empty for a pod that only has the readiness gate, which must still be opened.
     resources: Sequence[SchemaRegistry]
 
     @property
@@ -29,7 +31,9 @@ def assign(pods: Iterable[Pod], resources: Sequence[SchemaRegistry]) -> dict[str
     return found
 
 
-def declared_by(resources: Sequence[SchemaRegistry], records: Mapping[str, Record]) -> Declared:
+def declared_by(
+    resources: Sequence[SchemaRegistry], records: Mapping[str, Record]
+) -> DeclaredItems:
     """What these resources own, in their order, and then what was registered through the API."""
     owned = (
         key

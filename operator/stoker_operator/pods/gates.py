@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from stoker.kube.pods import GATE, Condition, Pod
 from stoker_operator.warming.progress import Progress
 
-WARMING, WARM, OVERDUE = "Warming", "Warm", "DeadlineExceeded"
+WARMING, WARM, DEADLINE_EXCEEDED = "Warming", "Warm", "DeadlineExceeded"
 
 
 def is_open(pod: Pod, restarts: int) -> bool:
@@ -20,14 +20,17 @@ def is_open(pod: Pod, restarts: int) -> bool:
 def next_gate(
     pod: Pod, restarts: int, progress: Progress, seconds: float, now: float
 ) -> Condition | None:
-    """The condition to write, if any. Once open, a gate stays open for that container's life."""
+    """The condition to write, if any. Once open, a gate stays open until the engine restarts."""
     if not pod.has_gate or pod.is_leaving or is_open(pod, restarts):
         return None
     waited = max(now - (progress.up_since or now), pod.containers_ready_for(now))
-    if progress.is_settled:
-        reason, message = OVERDUE if progress.is_cut_short else WARM, progress.summary
+    if progress.is_finished:
+        reason, message = DEADLINE_EXCEEDED if progress.ran_out_of_time else WARM, progress.summary
     elif waited > seconds:
-        reason, message = OVERDUE, f"serving cold: {progress.problem or 'warming did not end'}"
+        reason, message = (
+            DEADLINE_EXCEEDED,
+            f"serving cold: {progress.problem or 'warming did not end'}",
+        )
     else:
         reason, message = WARMING, progress.problem or "waiting for warming"
     status, message = str(reason != WARMING), f"restart {restarts}: {message}"

@@ -1,4 +1,4 @@
-"""From what the resources declare and what the registry holds, to what it should hold."""
+"""Work out what the registry should hold, from the resources and what it holds now."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,8 @@ from stoker.registry.records import EMPTY, MAX_VERSIONS, Record, Version
 from stoker.schemas.modes import Kind, Mode
 
 
-class Claim(NamedTuple):
-    """What one resource declares under one name."""
+class Declaration(NamedTuple):
+    """The versions that one resource declares under one name."""
 
     key: str
     owner: str
@@ -23,8 +23,8 @@ class Claim(NamedTuple):
     digests: Mapping[int, str]
 
 
-class Step(NamedTuple):
-    """A new version after an old one. Whether it may follow is found out elsewhere."""
+class VersionChange(NamedTuple):
+    """A new version and the one before it, which must be checked for compatibility."""
 
     name: str
     old: Version
@@ -34,14 +34,16 @@ class Step(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
+    """The records to store, and what was refused."""
+
     #: Every record that a resource owns or gives up, changed or not.
     records: dict[str, Record] = field(default_factory=dict)
     #: By owner.
     problems: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     #: By owner, then by `version_name`.
     digests: defaultdict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
-    #: The plan holds only once there are none of these.
-    unjudged: list[Step] = field(default_factory=list)
+    #: Changes whose compatibility is not known yet. Check them, and plan again.
+    unchecked: list[VersionChange] = field(default_factory=list)
 
 
 def version_name(key: str, number: int) -> str:
@@ -49,68 +51,73 @@ def version_name(key: str, number: int) -> str:
 
 
 def plan_registry(
-    claims: Sequence[Claim],
+    declarations: Sequence[Declaration],
     records: Mapping[str, Record],
     namespace: str,
-    objections: Mapping[Step, str | None],
+    incompatibilities: Mapping[VersionChange, str | None],
 ) -> Plan:
-    """Of two claims on a free name, the earlier wins."""
+    """When two resources declare a name that has no owner, the earlier one gets it."""
     plan = Plan()
-    claimed = {(claim.key, claim.owner) for claim in claims}
+    declared_names = {(declaration.key, declaration.owner) for declaration in declarations}
     for key, record in records.items():
         owner = record.owner or ""
-        if owner.startswith(f"{namespace}/") and (key, owner) not in claimed:
+        if owner.startswith(f"{namespace}/") and (key, owner) not in declared_names:
             # Left active, it would count as registered through the API, and go to every pod.
             versions = tuple(_deprecated(v) if v.state == "active" else v for v in record.versions)
             plan.records[key] = replace(record, owner=None, versions=versions)
-    for claim in claims:
-        record = plan.records.get(claim.key) or records.get(claim.key, EMPTY)
-        if rival := _rival(claim, record):
-            plan.problems[claim.owner].append(f"{claim.key} {rival}")
-        elif (wanted := _with_claim(claim, record, objections, plan)).versions:
-            plan.records[claim.key] = wanted
+    for declaration in declarations:
+        record = plan.records.get(declaration.key) or records.get(declaration.key, EMPTY)
+        if conflict := _ownership_conflict(declaration, record):
+            plan.problems[declaration.owner].append(f"{declaration.key} {conflict}")
+        elif (wanted := _with_declaration(declaration, record, incompatibilities, plan)).versions:
+            plan.records[declaration.key] = wanted
     return plan
 
 
-def _rival(claim: Claim, record: Record) -> str | None:
+def _ownership_conflict(declaration: Declaration, record: Record) -> str | None:
     if record.owner:
-        return None if record.owner == claim.owner else f"belongs to {record.owner}"
+        return None if record.owner == declaration.owner else f"belongs to {record.owner}"
     # A name is taken over only where that changes nothing that is in use.
     for stored in record.live:
-        declared = claim.versions.get(stored.version)
+        declared = declaration.versions.get(stored.version)
         is_same = isinstance(declared, Version) and _same(declared, stored)
         if not is_same and (declared or stored.state == "active"):
             return f"is registered already, with a version {stored.version} that is not this one's"
     return None
 
 
-def _with_claim(
-    claim: Claim, record: Record, objections: Mapping[Step, str | None], plan: Plan
+def _with_declaration(
+    declaration: Declaration,
+    record: Record,
+    incompatibilities: Mapping[VersionChange, str | None],
+    plan: Plan,
 ) -> Record:
     # What is no longer declared stays readable, and `latest` follows the resource.
     versions = {
-        v.version: v if v.version in claim.versions or v.state != "active" else _deprecated(v)
+        v.version: v if v.version in declaration.versions or v.state != "active" else _deprecated(v)
         for v in record.versions
     }
-    for number, declared in sorted(claim.versions.items()):
-        name, known = version_name(claim.key, number), claim.digests.get(number)
+    for number, declared in sorted(declaration.versions.items()):
+        name, known = version_name(declaration.key, number), declaration.digests.get(number)
         if isinstance(declared, str):
             problem: str | None = declared
         elif not (problem := _conflict(declared, versions, known)):
             stored = versions.get(number)
             if not stored and not known:
-                problem = _objection(claim, declared, versions, objections, plan)
+                problem = _incompatibility(declaration, declared, versions, incompatibilities, plan)
             if not problem:
                 # The stored grammar stays, since a later release may spell it otherwise.
                 is_intact = stored and _same(stored, declared) and stored.text == declared.text
                 kept = stored if stored and is_intact else declared
                 versions[number], known = replace(kept, state=declared.state), declared.digest
         if problem:
-            plan.problems[claim.owner].append(f"{name}: {problem}")
+            plan.problems[declaration.owner].append(f"{name}: {problem}")
         if known:
-            plan.digests[claim.owner][name] = known
+            plan.digests[declaration.owner][name] = known
     ordered = tuple(versions[number] for number in sorted(versions))
-    return replace(record, owner=claim.owner, compatibility=claim.mode, versions=ordered)
+    return replace(
+        record, owner=declaration.owner, compatibility=declaration.mode, versions=ordered
+    )
 
 
 def _conflict(declared: Version, versions: Mapping[int, Version], known: str | None) -> str | None:
@@ -129,20 +136,22 @@ def _conflict(declared: Version, versions: Mapping[int, Version], known: str | N
     return None
 
 
-def _objection(
-    claim: Claim,
+def _incompatibility(
+    declaration: Declaration,
     new: Version,
     versions: Mapping[int, Version],
-    objections: Mapping[Step, str | None],
+    incompatibilities: Mapping[VersionChange, str | None],
     plan: Plan,
 ) -> str | None:
     live = [number for number, version in versions.items() if version.state != "deleted"]
-    if not live or claim.mode is Mode.NONE or new.kind is Kind.PREFIX:
+    if not live or declaration.mode is Mode.NONE or new.kind is Kind.PREFIX:
         return None
-    step = Step(claim.key.partition("/")[2], versions[max(live)], new, claim.mode)
-    if step not in objections:
-        plan.unjudged.append(step)
-    return objections.get(step)
+    change = VersionChange(
+        declaration.key.partition("/")[2], versions[max(live)], new, declaration.mode
+    )
+    if change not in incompatibilities:
+        plan.unchecked.append(change)
+    return incompatibilities.get(change)
 
 
 def _same(one: Version, other: Version) -> bool:

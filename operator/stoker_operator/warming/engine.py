@@ -14,17 +14,19 @@ from stoker.wire.reports import Loads, RankLoad, ServerInfo
 USER_AGENT = "stoker-warm"
 
 
-class GoneError(Exception):
+class EngineDownError(Exception):
+    """The connection to the engine could not be made, or broke."""
+
     def __init__(self, in_flight: bool) -> None:
         #: False when it was gone before the call.
         self.in_flight = in_flight
 
 
-class UnfitError(Exception):
+class EngineUnavailableError(Exception):
     """The engine cannot be warmed now, whatever the item."""
 
 
-class RefusedError(Exception):
+class ItemRefusedError(Exception):
     """The engine will not take this item."""
 
 
@@ -39,6 +41,8 @@ def open_session(api_key: str | None) -> aiohttp.ClientSession:
 
 
 class Engine:
+    """A client for one SGLang server."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session = session
         self._url = url
@@ -54,8 +58,8 @@ class Engine:
     async def info(self) -> ServerInfo:
         try:
             return msgspec.convert(await self._call("GET", "/server_info"), ServerInfo)
-        except (RefusedError, msgspec.ValidationError):
-            raise UnfitError("the server does not answer like SGLang") from None
+        except (ItemRefusedError, msgspec.ValidationError):
+            raise EngineUnavailableError("the server does not answer like SGLang") from None
 
     async def tokens(self, chat: Mapping[str, Any]) -> bytes:
         answer = await self._call("POST", "/v1/tokenize", chat)
@@ -75,7 +79,7 @@ class Engine:
 
     async def load(self) -> RankLoad:
         """Of the first rank. Empty where the engine does not say."""
-        with suppress(RefusedError, msgspec.ValidationError, IndexError):
+        with suppress(ItemRefusedError, msgspec.ValidationError, IndexError):
             return msgspec.convert(await self._call("GET", "/v1/loads"), Loads).loads[0]
         return RankLoad()
 
@@ -85,11 +89,11 @@ class Engine:
             async with self._session.request(method, self._url + path, data=data) as response:
                 status, text = response.status, await response.text(errors="replace")
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            raise GoneError(in_flight=False) from None
+            raise EngineDownError(in_flight=False) from None
         except TimeoutError:
-            raise UnfitError("the engine does not answer") from None
+            raise EngineUnavailableError("the engine does not answer") from None
         except (aiohttp.ClientError, OSError):
-            raise GoneError(in_flight=True) from None
+            raise EngineDownError(in_flight=True) from None
         try:
             answer = json.loads(text)
         except ValueError:
@@ -101,11 +105,11 @@ class Engine:
 
 def _fault(status: int, text: str) -> Exception:
     if status == 401:
-        return UnfitError("the engine refuses the key")
+        return EngineUnavailableError("the engine refuses the key")
     if status in (429, 503):
-        return UnfitError("the engine is busy")
+        return EngineUnavailableError("the engine is busy")
     if "Grammar preprocessing timed out" in text:
-        return RefusedError("compiling it timed out")
+        return ItemRefusedError("compiling it timed out")
     if "Failed to compile" in text:
-        return RefusedError("it does not compile")
-    return RefusedError(f"the engine answered {status}{' with an error' * (status == 200)}")
+        return ItemRefusedError("it does not compile")
+    return ItemRefusedError(f"the engine answered {status}{' with an error' * (status == 200)}")

@@ -26,7 +26,7 @@ CHAT, GENERATE = "/v1/chat/completions", "/generate"
 _QUESTION = {"role": "user", "content": "Hello."}
 
 
-class Request(NamedTuple):
+class WarmingRequest(NamedTuple):
     """One call that warms something. Its name is safe to log, and its body is not."""
 
     name: str
@@ -36,38 +36,48 @@ class Request(NamedTuple):
 
 
 class DeclaredPrefix(NamedTuple):
-    request: Request
+    """A registered prefix, before an engine has tokenized it."""
+
+    request: WarmingRequest
     #: None for every model.
     model: str | None
 
 
 class Budget(NamedTuple):
+    """The time and the share of the cache that warming one engine may use."""
+
     seconds: float
     cache_percent: int
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Declared:
+class DeclaredItems:
+    """The registered grammars and prefixes that an engine should hold, most valuable first."""
+
     budget: Budget
-    grammars: Sequence[Request] = ()
+    grammars: Sequence[WarmingRequest] = ()
     prefixes: Sequence[DeclaredPrefix] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Prefix:
+    """A tokenized prefix, declared or learned."""
+
     name: str
     tokens: bytes
     key: Key
     partition: Partition = field(default_factory=Partition)
     shares: Sequence[tuple[int, float]] = ()
     #: A declared prefix goes through the engine's chat template, as real requests will.
-    chat: Request | None = None
+    chat: WarmingRequest | None = None
 
-    def by_ids(self) -> Request:
+    def by_ids(self) -> WarmingRequest:
         adapter, salt, extra_key = self.partition
         named = {"lora_path": adapter, "cache_salt": salt, "extra_key": extra_key}
         body = generate(unpack(self.tokens)) | {name: v for name, v in named.items() if v}
-        return Request(self.name, digest_of(f"{self.partition}{self.tokens.hex()}"), GENERATE, body)
+        return WarmingRequest(
+            self.name, digest_of(f"{self.partition}{self.tokens.hex()}"), GENERATE, body
+        )
 
 
 def generate(ids: list[int], **sampling: Any) -> dict[str, Any]:
@@ -79,9 +89,9 @@ def chat(messages: Sequence[Any] = (), tokens: int = 1, **fields: Any) -> dict[s
     return {"model": "default", "messages": [*messages, *asked], "max_tokens": tokens} | fields
 
 
-def declared_in(records: Iterable[tuple[str, Record]], budget: Budget) -> Declared:
+def declared_in(records: Iterable[tuple[str, Record]], budget: Budget) -> DeclaredItems:
     """Every active version of a schema, and the latest of a prefix, in the order given."""
-    grammars: dict[str, Request] = {}
+    grammars: dict[str, WarmingRequest] = {}
     prefixes = []
     for key, record in records:
         active = [version for version in reversed(record.versions) if version.state == "active"]
@@ -94,10 +104,12 @@ def declared_in(records: Iterable[tuple[str, Record]], budget: Budget) -> Declar
                 break
             grammar = Grammar.of(version.kind, version.engine_text)
             grammars.setdefault(version.grammar_digest, _compiling(name, grammar))
-    return Declared(budget, list(grammars.values()), prefixes)
+    return DeclaredItems(budget, list(grammars.values()), prefixes)
 
 
-def learned_in(hot: Iterable[tuple[Item, Heat]], model: str) -> tuple[list[Request], list[Prefix]]:
+def learned_in(
+    hot: Iterable[tuple[Item, Heat]], model: str
+) -> tuple[list[WarmingRequest], list[Prefix]]:
     grammars, prefixes = [], []
     for item, heat in hot:
         if isinstance(item, HotPrefix):
@@ -109,7 +121,9 @@ def learned_in(hot: Iterable[tuple[Item, Heat]], model: str) -> tuple[list[Reque
             grammars.append(_compiling("a learned schema", Grammar(item.field, item.text)))
         else:
             body = chat(**json.loads(item.fields_json))
-            grammars.append(Request("a learned tool list", digest_of(item.fields_json), CHAT, body))
+            grammars.append(
+                WarmingRequest("a learned tool list", digest_of(item.fields_json), CHAT, body)
+            )
     return grammars, prefixes
 
 
@@ -124,7 +138,7 @@ def choose_prefixes(
     replicas: Collection[str],
     room: int,
 ) -> list[Prefix]:
-    """Those whose home this replica is, then the other declared ones, while `room` tokens last.
+    """The prefixes whose home is this replica, then other declared ones, up to `room` tokens.
 
     How popular a declared prefix will be is not known, so it may need every replica.
     """
@@ -148,13 +162,13 @@ def choose_prefixes(
     return chosen
 
 
-def _compiling(name: str, grammar: Grammar) -> Request:
+def _compiling(name: str, grammar: Grammar) -> WarmingRequest:
     # With no new token, the engine feeds the grammar a dummy one and logs the schema as an error.
     body = generate([1], max_new_tokens=1, **{grammar.field: grammar.text})
-    return Request(name, digest_of(grammar.text), GENERATE, body)
+    return WarmingRequest(name, digest_of(grammar.text), GENERATE, body)
 
 
 def _declared_prefix(name: str, version: Version) -> DeclaredPrefix:
     fields = json.loads(version.text)
     model = fields.pop("model", None)
-    return DeclaredPrefix(Request(name, version.digest, CHAT, chat(**fields)), model)
+    return DeclaredPrefix(WarmingRequest(name, version.digest, CHAT, chat(**fields)), model)

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class Progress:
-    #: By the wall clock, like the times in a pod.
+    """The state of one engine's warming, for its gate, the metrics and the status."""
+
+    #: When the engine first answered, by the wall clock, like the times in a pod.
     up_since: float | None = None
-    #: Whether the engine has had all that its budget allows.
-    is_settled: bool = False
-    is_cut_short: bool = False
-    #: Whether nothing is left to send, either.
+    #: Whether warming is complete or has used up its time. The gate may then open.
+    is_finished: bool = False
+    ran_out_of_time: bool = False
+    #: Whether the grammars that missed the time budget have been sent too.
     is_idle: bool = False
     summary: str = ""
     #: What keeps the whole engine from being warmed.

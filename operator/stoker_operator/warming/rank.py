@@ -9,61 +9,64 @@ from stoker.gossip import Warmed
 from stoker.runtime.tasks import together
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming import items
-from stoker_operator.warming.engine import Engine, RefusedError
-from stoker_operator.warming.items import CHAT, Prefix, Request
-from stoker_operator.warming.surroundings import Surroundings
-from stoker_operator.warming.trials import Subject, WithheldError
+from stoker_operator.warming.context import WarmingContext
+from stoker_operator.warming.engine import Engine, ItemRefusedError
+from stoker_operator.warming.items import CHAT, Prefix, WarmingRequest
+from stoker_operator.warming.target import Target
+from stoker_operator.warming.trials import WithheldError
 
 _GRAMMARS_AT_ONCE = 4
 
 
-class Rank:
+class RankWarmer:
+    """Warms one data-parallel rank, which has caches of its own. A flush needs a new one."""
+
     def __init__(
         self,
         name: str,
         number: int | None,
         engine: Engine,
         info: ServerInfo,
-        subject: Subject,
-        around: Surroundings,
+        target: Target,
+        context: WarmingContext,
     ) -> None:
         self.name = name
         self.grammars = self.prefixes = 0
         #: By digest.
         self.failures: dict[str, str] = {}
         self._send = partial(engine.send, rank=number)
-        self._is_proven = partial(around.trials.is_proven, info)
-        self._send_safely = partial(around.trials.send, subject, info)
-        self._around = around
+        self._is_proven = partial(context.trials.is_proven, info)
+        self._send_safely = partial(context.trials.send, target, info)
+        self._context = context
         self._model = info.served_model_name
         self._page = info.page_size or 1
         #: What is warm, and what the engine has refused and would refuse again.
         self._done: set[str] = set()
 
     @property
-    def withholds(self) -> bool:
+    def has_withheld_items(self) -> bool:
         return not self._done.issuperset(self.failures)
 
-    async def exercise(self) -> None:
+    async def load_decoding_code(self) -> None:
         """The first decode, and the first constrained one, each load code."""
         for fields in ({}, {"response_format": {"type": "json_object"}}):
-            with suppress(RefusedError):  # a base model has no chat template
+            with suppress(ItemRefusedError):  # a base model has no chat template
                 await self._send(CHAT, items.chat([], 4, **fields))
 
-    async def compile(self, grammars: Sequence[Request]) -> None:
-        async def each(requests: Iterable[Request]) -> None:
+    async def compile(self, grammars: Sequence[WarmingRequest]) -> None:
+        async def each(requests: Iterable[WarmingRequest]) -> None:
             for request in requests:
                 if (seconds := await self._warm(request)) is not None:
                     self.grammars += 1
                     compiled.append(request.digest)
-                    self._around.listener.compiled(self._model, seconds)
+                    self._context.listener.compiled(self._model, seconds)
 
         compiled: list[str] = []
         proven = (request for request in grammars if self._is_proven(request.digest))
         await together(each(proven) for _ in range(_GRAMMARS_AT_ONCE))
         await each(grammars)  # one at a time, so that a crash has one suspect
         if compiled:
-            await self._around.announce(Warmed(self.name, grammars=compiled))
+            await self._context.announce(Warmed(self.name, grammars=compiled))
 
     async def cache(self, prefixes: Sequence[Prefix]) -> None:
         for prefix in prefixes:
@@ -73,15 +76,15 @@ class Rank:
             if await self._warm(request := prefix.chat or by_ids) is None:
                 continue
             cached = 0
-            with suppress(RefusedError):
+            with suppress(ItemRefusedError):
                 cached = await self._send(by_ids.path, by_ids.body)
             if cached and cached >= prefix.key.tokens - self._page:
                 self.prefixes += 1
-                await self._around.announce(Warmed(self.name, [prefix.key]))
+                await self._context.announce(Warmed(self.name, [prefix.key]))
             else:
                 self.failures[request.digest] = f"{prefix.name}: it did not stay cached"
 
-    async def _warm(self, request: Request) -> float | None:
+    async def _warm(self, request: WarmingRequest) -> float | None:
         """The seconds that the engine took, if it has warmed this now."""
         if request.digest in self._done:
             return None
@@ -99,7 +102,7 @@ class Rank:
         except WithheldError as error:
             self.failures[request.digest] = f"{request.name}: {error}"
             return None
-        except RefusedError as error:
+        except ItemRefusedError as error:
             self.failures[request.digest] = f"{request.name}: {error}"
         self._done.add(request.digest)
         return seconds

@@ -1,4 +1,4 @@
-"""The jobs, and what they share."""
+"""The entry to warming: add an engine, and it is kept warm until it is removed."""
 
 import asyncio
 from collections.abc import Collection, Sequence
@@ -17,16 +17,20 @@ from stoker.registry.store import UnavailableError
 from stoker.runtime.redis import connect, disconnect
 from stoker.runtime.tasks import Tasks
 from stoker.wire.reports import ServerInfo
+from stoker_operator.warming.context import Listener
 from stoker_operator.warming.engine import Engine, open_session
-from stoker_operator.warming.items import Declared
+from stoker_operator.warming.items import DeclaredItems
 from stoker_operator.warming.job import Job
-from stoker_operator.warming.surroundings import Listener
+from stoker_operator.warming.target import Target
 from stoker_operator.warming.trials import Trials
 
+# How long one reading of the hot set is reused. Longer spares Redis, and misses newer items.
 _HOT_SECONDS = 5
 
 
 class Warmer(AsyncExitStack):
+    """Runs one warming job for each engine."""
+
     def __init__(
         self,
         registry: Registry,
@@ -53,9 +57,10 @@ class Warmer(AsyncExitStack):
         self.push_async_callback(self._tasks.stop)
         return self
 
-    def add(self, name: str, identity: str, url: str, declared: Declared) -> Job:
-        job = self.jobs[name] = Job(name, identity, Engine(self._session, url), declared, self)
-        self._running[name] = self._tasks.start(job.run())
+    def add(self, target: Target, declared: DeclaredItems) -> Job:
+        engine = Engine(self._session, target.url)
+        job = self.jobs[target.name] = Job(target, engine, declared, self)
+        self._running[target.name] = self._tasks.start(job.run())
         return job
 
     def remove(self, name: str) -> None:
@@ -67,7 +72,7 @@ class Warmer(AsyncExitStack):
             replica
             for job in self.jobs.values()
             if job.info and job.info.served_model_name == model
-            for replica in job.info.replicas(job.name)
+            for replica in job.info.replicas(job.target.name)
         ]
 
     async def learned(self, info: ServerInfo) -> Sequence[tuple[Item, Heat]]:

@@ -16,9 +16,10 @@ from stoker.wire.reports import ServerInfo
 from stoker_operator.settings import WarmSettings
 from stoker_operator.standalone import warm
 from stoker_operator.warming.canary import Canary
+from stoker_operator.warming.context import Listener
 from stoker_operator.warming.engine import Engine, open_session
 from stoker_operator.warming.items import Budget, declared_in
-from stoker_operator.warming.surroundings import Listener
+from stoker_operator.warming.target import Target
 from stoker_operator.warming.warmer import Warmer
 from tests.support import CHAT, INSTANT, MODEL, chat, text, until
 
@@ -46,7 +47,7 @@ def quick(monkeypatch):
     monkeypatch.setattr("stoker_operator.warming.trials.BLAME_SECONDS", 0.05)
 
 
-class Shop:
+class Warming:
     def __init__(self, registry, warmer):
         self.registry, self.warmer = registry, warmer
         self.budget = Budget(20, 80)
@@ -63,9 +64,7 @@ class Shop:
 
     def add(self, replica, gated=False):
         self.refresh()
-        job = self.warmer.add(replica.url, replica.url, replica.url, self.declared)
-        job.is_gated = gated
-        return job
+        return self.warmer.add(Target(replica.url, replica.url, is_gated=gated), self.declared)
 
     async def warmed(self, *replicas, gated=False):
         jobs = [self.add(replica, gated) for replica in replicas]
@@ -74,20 +73,20 @@ class Shop:
 
 
 @pytest.fixture
-async def shop(bed, tmp_path):
+async def warming(bed, tmp_path):
     registry = Registry.open(None, str(tmp_path / "registry"))
     async with Warmer(registry, None, None, Listener()) as warmer:
-        yield Shop(registry, warmer)
+        yield Warming(registry, warmer)
     await registry.close()
 
 
-async def test_every_rank_gets_the_engines_own_spelling_and_a_cached_prefix(bed, shop):
+async def test_every_rank_gets_the_engines_own_spelling_and_a_cached_prefix(bed, warming):
     (replica,) = await bed.replicas(dp_size=4)
-    await shop.declare("answer", json.dumps(WHY_FIRST, ensure_ascii=False, indent=2))
-    await shop.declare("digits", "[0-9]+", Kind.REGEX)
-    await shop.declare("clerk", prefix(SYSTEM), Kind.PREFIX)
-    await shop.declare("other", prefix(text(2, 300), model="another"), Kind.PREFIX)
-    progress = await shop.warmed(replica)
+    await warming.declare("answer", json.dumps(WHY_FIRST, ensure_ascii=False, indent=2))
+    await warming.declare("digits", "[0-9]+", Kind.REGEX)
+    await warming.declare("clerk", prefix(SYSTEM), Kind.PREFIX)
+    await warming.declare("other", prefix(text(2, 300), model="another"), Kind.PREFIX)
+    progress = await warming.warmed(replica)
     assert (progress.summary, progress.problems) == ("grammars: 2, prefixes: 4", [])
     assert sorted(grammars(replica)) == [(json.dumps(WHY_FIRST), rank) for rank in range(4)]
     assert len(grammars(replica, "regex")) == 4
@@ -98,10 +97,10 @@ async def test_every_rank_gets_the_engines_own_spelling_and_a_cached_prefix(bed,
         assert first.cached > 300
 
 
-async def test_a_flush_or_a_restart_is_warmed_again_and_nothing_else_is(bed, shop):
+async def test_a_flush_or_a_restart_is_warmed_again_and_nothing_else_is(bed, warming):
     (replica,) = await bed.replicas()
-    await shop.declare("answer", json.dumps(WHY_FIRST))
-    await shop.warmed(replica)
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    await warming.warmed(replica)
     await until(lambda: sum(b"stoker-canary" in r.body for r in replica.received) > 5)
     assert len(grammars(replica)) == 1
     replica.ranks[0].flush()
@@ -111,11 +110,20 @@ async def test_a_flush_or_a_restart_is_warmed_again_and_nothing_else_is(bed, sho
     await until(lambda: len(grammars(replica)) == 3)
 
 
+async def test_a_new_schema_does_not_have_the_prefixes_tokenized_again(bed, warming):
+    (replica,) = await bed.replicas()
+    await warming.declare("clerk", prefix(SYSTEM), Kind.PREFIX)
+    progress = await warming.warmed(replica)
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    await until(lambda: progress.summary == "grammars: 1, prefixes: 1")
+    assert sum(request.path == "/v1/tokenize" for request in replica.received) == 1
+
+
 async def test_a_replica_whose_traffic_evicts_everything_is_not_warmed_again(bed):
     (replica,) = await bed.replicas(hardware=replace(INSTANT, cache_tokens=1000))
     async with open_session(None) as session:
         canary = Canary(engine := Engine(session, replica.url), await engine.info())
-        await canary.is_there()
+        await canary.is_cached()
         for number in range(4):
             await bed.direct(replica).post(chat(text(number, 400)))
         assert not await canary.was_flushed()
@@ -123,20 +131,20 @@ async def test_a_replica_whose_traffic_evicts_everything_is_not_warmed_again(bed
         assert await canary.was_flushed()
 
 
-async def test_prefixes_keep_to_their_share_of_the_cache_most_valuable_first(bed, shop):
+async def test_prefixes_keep_to_their_share_of_the_cache_most_valuable_first(bed, warming):
     (replica,) = await bed.replicas(hardware=replace(INSTANT, cache_tokens=1000))
     for number in range(4):
-        await shop.declare(f"p{number}", prefix(text(number, 300)), Kind.PREFIX)
-    assert (await shop.warmed(replica)).summary == "grammars: 0, prefixes: 2"
+        await warming.declare(f"p{number}", prefix(text(number, 300)), Kind.PREFIX)
+    assert (await warming.warmed(replica)).summary == "grammars: 0, prefixes: 2"
     replies = [await bed.direct(replica).post(chat("?", text(number, 300))) for number in range(3)]
     assert [reply.cached > 300 for reply in replies] == [True, True, False]
 
 
-async def test_a_prefix_that_does_not_stay_cached_is_not_called_warm(bed, shop, monkeypatch):
+async def test_a_prefix_that_does_not_stay_cached_is_not_called_warm(bed, warming, monkeypatch):
     (replica,) = await bed.replicas()
     monkeypatch.setattr(replica.ranks[0].scheduler.cache, "match", _never_hits(replica))
-    await shop.declare("clerk", prefix(SYSTEM), Kind.PREFIX)
-    progress = await shop.warmed(replica)
+    await warming.declare("clerk", prefix(SYSTEM), Kind.PREFIX)
+    progress = await warming.warmed(replica)
     assert progress.problems == ["prefixes/clerk@1: it did not stay cached"]
 
 
@@ -145,94 +153,96 @@ def _never_hits(replica):
     return lambda tokens, namespace: match(b"", namespace)
 
 
-async def test_a_schema_that_one_engine_cannot_compile_is_named_and_holds_nothing_up(bed, shop):
+async def test_a_schema_that_one_engine_cannot_compile_is_named_and_holds_nothing_up(bed, warming):
     slow, quick = await bed.replicas(2)
     slow.faults.error, slow.faults.message = 400, "Grammar preprocessing timed out: secret text"
     slow.faults.only_on = b"why"
-    await shop.declare("answer", json.dumps(WHY_FIRST))
-    await shop.declare("other", '{"type": "integer"}')
-    progress = await shop.warmed(slow)
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    await warming.declare("other", '{"type": "integer"}')
+    progress = await warming.warmed(slow)
     assert progress.problems == ["schemas/answer@1: compiling it timed out"]
     assert progress.summary == "grammars: 1, prefixes: 0, 1 failed"
-    assert (await shop.warmed(quick)).summary == "grammars: 2, prefixes: 0"
+    assert (await warming.warmed(quick)).summary == "grammars: 2, prefixes: 0"
 
 
-async def test_an_error_inside_a_200_is_not_warm(bed, shop):
+async def test_an_error_inside_a_200_is_not_warm(bed, warming):
     (replica,) = await bed.replicas()
     replica.faults.error, replica.faults.only_on = 200, b"why"
-    await shop.declare("answer", json.dumps(WHY_FIRST))
-    problems = (await shop.warmed(replica)).problems
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    problems = (await warming.warmed(replica)).problems
     assert problems == ["schemas/answer@1: the engine answered 200 with an error"]
 
 
 @pytest.mark.slow
-async def test_a_grammar_that_hangs_leaves_time_for_the_prefixes(bed, shop):
+async def test_a_grammar_that_hangs_leaves_time_for_the_prefixes(bed, warming):
     (replica,) = await bed.replicas()
     replica.faults.hang, replica.faults.only_on = True, b"why"
-    await shop.declare("answer", json.dumps(WHY_FIRST))
-    await shop.declare("clerk", prefix(SYSTEM), Kind.PREFIX)
-    shop.budget = Budget(2, 80)
-    job = shop.add(replica)
-    await until(lambda: job.progress.is_settled)
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    await warming.declare("clerk", prefix(SYSTEM), Kind.PREFIX)
+    warming.budget = Budget(2, 80)
+    job = warming.add(replica)
+    await until(lambda: job.progress.is_finished)
     assert job.progress.summary == "grammars: 0, prefixes: 1; out of time"
 
 
-async def test_a_new_schema_goes_to_one_engine_first_and_to_a_gated_one_if_it_can(bed, shop):
+async def test_a_new_schema_goes_to_one_engine_first_and_to_a_gated_one_if_it_can(bed, warming):
     *serving, gated = await bed.replicas(4)
-    await shop.warmed(*serving)
+    await warming.warmed(*serving)
     gated.faults.pause_after, gated.faults.only_on = 0, b"json_object"
-    shop.add(gated, gated=True)
+    warming.add(gated, gated=True)
     await until(lambda: gated.generations)
     gated.faults.only_on = b"why"
-    await shop.declare("answer", json.dumps(WHY_FIRST))
-    await until(lambda: not any(job.progress.is_idle for job in shop.warmer.jobs.values()))
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    await until(lambda: not any(job.progress.is_idle for job in warming.warmer.jobs.values()))
     assert [grammars(replica) for replica in serving] == [[], [], []]
     gated.resume()
     await until(lambda: all(grammars(replica) for replica in serving))
     assert grammars(gated)
 
 
-async def test_a_schema_that_kills_engines_takes_one_serving_and_one_gated_pod_at_most(bed, shop):
+async def test_a_schema_that_kills_engines_takes_one_serving_and_one_gated_pod_at_most(
+    bed, warming
+):
     *serving, gated = replicas = await bed.replicas(5)
-    await shop.warmed(*serving)
+    await warming.warmed(*serving)
     for replica in replicas:
         replica.faults.die_on = b"why"
-    await shop.declare("answer", json.dumps(WHY_FIRST))
-    await until(lambda: sum(bool(j.progress.failures) for j in shop.warmer.jobs.values()) == 3)
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    await until(lambda: sum(bool(j.progress.failures) for j in warming.warmer.jobs.values()) == 3)
     assert sum(not replica.ranks for replica in serving) == 1
-    job = shop.add(gated, gated=True)
+    job = warming.add(gated, gated=True)
     digest = digest_of(json.dumps(WHY_FIRST))
-    await until(lambda: shop.registry.crashes(digest).is_quarantined)
+    await until(lambda: warming.registry.crashes(digest).is_quarantined)
     await gated.start()
     await until(lambda: job.progress.problems == ["schemas/answer@1: it is quarantined"])
-    assert job.progress.is_settled
+    assert job.progress.is_finished
     assert sum(len(grammars(replica)) for replica in replicas) == 2
 
 
-async def test_a_trial_on_a_pod_that_has_vanished_holds_no_other_up(bed, shop):
+async def test_a_trial_on_a_pod_that_has_vanished_holds_no_other_up(bed, warming):
     vanished, staying = await bed.replicas(2)
     vanished.faults.hang, vanished.faults.only_on = True, b"why"
-    await shop.declare("answer", json.dumps(WHY_FIRST))
-    job = shop.add(vanished)
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    job = warming.add(vanished)
     await until(lambda: grammars(vanished))
-    job.is_leaving = True
-    shop.warmer.remove(vanished.url)
-    assert (await shop.warmed(staying)).summary == "grammars: 1, prefixes: 0"
+    job.target.is_leaving = True
+    warming.warmer.remove(vanished.url)
+    assert (await warming.warmed(staying)).summary == "grammars: 1, prefixes: 0"
 
 
-async def test_a_crash_of_long_ago_withholds_nothing(bed, shop):
-    await shop.declare("answer", json.dumps(WHY_FIRST))
-    await shop.registry.note_crashes(digest_of(json.dumps(WHY_FIRST)), [("old", 0)])
-    assert (await shop.warmed(*await bed.replicas())).problems == []
+async def test_a_crash_of_long_ago_withholds_nothing(bed, warming):
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    await warming.registry.note_crashes(digest_of(json.dumps(WHY_FIRST)), [("old", 0)])
+    assert (await warming.warmed(*await bed.replicas())).problems == []
 
 
-async def test_a_deletion_is_not_blamed_on_the_schema_in_flight(bed, shop):
+async def test_a_deletion_is_not_blamed_on_the_schema_in_flight(bed, warming):
     leaving, staying = await bed.replicas(2)
     leaving.faults.die_on = b"why"
-    await shop.declare("answer", json.dumps(WHY_FIRST))
-    shop.add(leaving).is_leaving = True
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    warming.add(leaving).target.is_leaving = True
     await until(lambda: not leaving.ranks)
-    assert (await shop.warmed(staying)).summary == "grammars: 1, prefixes: 0"
+    assert (await warming.warmed(staying)).summary == "grammars: 1, prefixes: 0"
 
 
 @pytest.mark.slow

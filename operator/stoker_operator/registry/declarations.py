@@ -12,7 +12,7 @@ from stoker.registry.records import RegistryError, Version, key_of
 from stoker.registry.service import Registry, trimmed
 from stoker.schemas.modes import Kind
 from stoker.schemas.text import SchemaError
-from stoker_operator.registry.plan import Claim, version_name
+from stoker_operator.registry.plan import Declaration, version_name
 from stoker_operator.resource import Entry, SchemaRegistry
 
 _CONFIG_MAP_SECONDS = 10
@@ -27,7 +27,10 @@ def entries_of(resource: SchemaRegistry) -> Iterator[tuple[str, Kind, Entry]]:
 
 
 class ConfigMaps:
-    """Read by name: a watch would need the right to list all that the namespace holds."""
+    """The ConfigMaps that entries refer to.
+
+    They are polled by name, since a watch would need the right to list the whole namespace.
+    """
 
     def __init__(self, kube: Kube) -> None:
         #: Each one's data, or why it could not be read.
@@ -51,21 +54,21 @@ class ConfigMaps:
         return dict(orjson.loads(body).get("data") or {})
 
 
-class Claims:
-    """Each text is screened once."""
+class DeclarationReader:
+    """Turns resources into declarations. It remembers the results, to screen each text once."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._screened: dict[tuple[Kind, str], Version | str] = {}
 
-    async def of(
+    async def read(
         self,
         resources: Sequence[SchemaRegistry],
         config_maps: Mapping[str, Mapping[str, str] | str],
         digests: Mapping[str, Mapping[str, str]],
-    ) -> list[Claim]:
+    ) -> list[Declaration]:
         """`digests` is what each resource, by uid, has stored."""
-        claims, screened = [], {}
+        declarations, screened = [], {}
         for resource in resources:
             by_key: defaultdict[str, dict[int, Version | str]] = defaultdict(dict)
             for key, kind, entry in entries_of(resource):
@@ -84,11 +87,11 @@ class Claims:
             stored = digests[resource.metadata.uid]
             for key, versions in by_key.items():
                 known = {n: d for n in versions if (d := stored.get(version_name(key, n)))}
-                claims.append(
-                    Claim(key, resource.owner, resource.spec.compatibility, versions, known)
+                declarations.append(
+                    Declaration(key, resource.owner, resource.spec.compatibility, versions, known)
                 )
         self._screened = screened
-        return claims
+        return declarations
 
     async def _screen(self, kind: Kind, text: str) -> Version | str:
         text = trimmed(kind, text.lstrip("\ufeff"))

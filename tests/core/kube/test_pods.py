@@ -1,0 +1,29 @@
+"""Which pods get traffic."""
+
+import pytest
+
+from stoker.kube.pods import GATE, admitted
+from tests.core.kube.pods import NOW, pod
+
+
+@pytest.mark.parametrize(
+    ("other", "model", "expected"),
+    [
+        (pod("b"), "m", "a"),
+        (pod("b", up_for=61), "m", "ab"),
+        (pod("b"), "another", "ab"),
+        (pod("b", up_for=0), "another", "a"),
+        (pod("b", up_for=61, gates=(GATE, "theirs")), "another", "a"),
+        (pod("b", ready=True, deletionTimestamp="now"), "another", "a"),
+    ],
+)
+def test_a_gated_pod_is_admitted_only_when_overdue_or_alone(other, model, expected):
+    assert admitted([pod(ready=True), other], {"a": "m", "b": model}, NOW, 60) == set(expected)
+
+
+def test_a_gated_pod_whose_model_is_not_known_yet_waits_while_others_serve():
+    assert admitted([pod(ready=True), pod("b")], {"a": "m"}, NOW, 60) == {"a"}
+
+
+def test_a_ready_pod_that_does_not_answer_holds_no_gated_one_back():
+    assert admitted([pod(ready=True), pod("b")], {"b": "m"}, NOW, 60) == {"a", "b"}

@@ -1,0 +1,32 @@
+"""What a replica is given."""
+
+from stoker.prompts.blocks import Partition, pack
+from stoker.registry.records import FORMAT, Record, Version
+from stoker.scheduling.placer import Placer
+from stoker.schemas.modes import Kind
+from stoker_operator.warming.items import Budget, Prefix, choose_prefixes, declared_in, key_of
+
+
+def test_a_prefix_is_another_item_under_another_salt():
+    tokens = pack([1] * 100)
+    prefixes = (Prefix("", tokens, None, Partition(salt=salt)) for salt in "ab")
+    assert len({prefix.by_ids().digest for prefix in prefixes}) == 2
+
+
+def test_a_stored_prefix_that_cannot_be_read_is_left_out():
+    broken = Record(FORMAT, 1, versions=(Version(1, Kind.PREFIX, "", "not JSON"),))
+    assert declared_in([("prefixes/a", broken)], Budget(1, 1)).prefixes == []
+
+
+def test_a_replica_is_given_the_learned_prefixes_that_the_router_will_send_it():
+    names = [f"pool-{number}" for number in range(5)]
+    learned = []
+    for number in range(40):
+        tokens = pack([number] * 200)
+        learned.append(Prefix(str(number), tokens, key_of(tokens, "m", Partition())))
+    for prefix in learned:
+        placer = Placer()
+        for name in names:
+            placer.add(name, 10_000)
+        homes = [n for n in names if prefix in choose_prefixes([], learned, n, names, 10_000)]
+        assert homes == [placer.place(prefix.key, 0).replica.name]
