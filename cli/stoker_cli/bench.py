@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stoker_bench.model import CHAT_TEMPLATE, DEFAULT_TOKENIZER
 from stoker_cli.flags import Parser, lazy, number
+from stoker_sim.profiles import DEFAULT_PROFILE, PROFILES
 
 _POSITIVE = number(float, 0.001)
 _COUNT = number(int, 1)
@@ -47,6 +48,7 @@ def register(add: Callable[..., Parser]) -> None:
     )
     rollout = benchmark("rollout", "hit rate while every replica is replaced, cold and warmed")
     _workload_flags(rollout, replicas=8, by_default="tenants")
+    _hardware_flag(rollout)
     rollout.add_argument(
         "--load", type=_POSITIVE, default=0.5, metavar="X", help="share of the fleet's capacity"
     )
@@ -118,8 +120,19 @@ def _workload_flags(parser: Parser, replicas: int, by_default: str = "all") -> N
     )
 
 
+def _hardware_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--hardware",
+        choices=PROFILES,
+        default=DEFAULT_PROFILE,
+        metavar="NAME",
+        help=f"what a replica's steps cost: {', '.join(PROFILES)}",
+    )
+
+
 def _compare_flags(parser: Parser) -> None:
     _workload_flags(parser, replicas=8)
+    _hardware_flag(parser)
     add = parser.add_argument
     add(
         "--contenders",
@@ -143,9 +156,8 @@ def _compare_flags(parser: Parser) -> None:
     add(
         "--prefill-rate",
         type=number(float, 1),
-        default=20_000,
         metavar="N",
-        help="tokens a second on each replica",
+        help="tokens a second on each replica, apart from attention; else the profile's own",
     )
     add(
         "--speed", type=_POSITIVE, default=1.0, metavar="X", help="of the replicas and the arrivals"

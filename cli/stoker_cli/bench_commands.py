@@ -55,7 +55,7 @@ def registry(arguments: Namespace) -> None:
 def rollout(arguments: Namespace) -> None:
     _clean_up_on_sigterm()
     arguments.workloads = arguments.workloads or ["tenants"]
-    for setup in _setups(arguments):
+    for setup in [replace(each, hardware=arguments.hardware) for each in _setups(arguments)]:
         rate = arguments.load * build(setup).saturation
         requests = arguments.requests or int(rate * seconds_for(arguments.replicas))
         with progress(2 * requests) as step:
@@ -99,7 +99,8 @@ def compare(arguments: Namespace) -> None:
     stem: Path = arguments.output
     if not os.access(stem.parent, os.W_OK):
         raise StokerError(f"cannot write the report in {stem.parent}")
-    hardware = {name: getattr(arguments, name) for name in ("prefill_rate", "speed", "slow_share")}
+    names = "hardware", "prefill_rate", "speed", "slow_share"
+    hardware = {name: getattr(arguments, name) for name in names}
     setups = [replace(setup, **hardware) for setup in _setups(arguments)]
     method, entries = (_on_deployment if arguments.url else _on_simulation)(arguments, setups)
     method += f" The first {WARM_UP:.0%} of each run is not counted."
@@ -125,7 +126,8 @@ def _on_simulation(arguments: Namespace, setups: list[Setup]) -> tuple[str, list
     with progress(comparison.steps_in(plan)) as step:
         entries = comparison.compare(plan, arguments.jobs, step)
     mode = "in virtual time" if arguments.virtual else "with each router as a real process"
-    method = f"{arguments.replicas} simulated replicas, {mode}; ± is half the range of the repeats."
+    fleet = f"{arguments.replicas} simulated replicas ({arguments.hardware})"
+    method = f"{fleet}, {mode}; ± is half the range of the repeats."
     return method, entries
 
 

@@ -11,8 +11,9 @@ from stoker.prompts.loading import find_tokenizer, load_model_files, read_tokeni
 from stoker_bench.model import CHAT_TEMPLATE, DEFAULT_TOKENIZER
 from stoker_bench.workloads.base import Request, Size, Words, Workload
 from stoker_bench.workloads.catalog import load_workload
+from stoker_sim.hardware import Hardware, attention_pairs
+from stoker_sim.profiles import DEFAULT_PROFILE, PROFILES
 from stoker_sim.radix import RadixCache
-from stoker_sim.scheduler import Hardware
 
 #: The share of a run that only fills the caches, and is left out of every figure.
 WARM_UP = 0.3
@@ -20,7 +21,7 @@ WARM_UP = 0.3
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """Small and hashable, so that worker processes can build the same scenario from it."""
+    """The options that a scenario is built from. Small enough to send to a worker process."""
 
     workload: str
     size: Size
@@ -28,7 +29,9 @@ class Setup:
     chat_template: Path = CHAT_TEMPLATE
     corpus: Path | None = None
     cache_tokens: int | None = None
-    prefill_rate: float = Hardware().prefill_rate
+    hardware: str = DEFAULT_PROFILE
+    #: In place of the profile's own.
+    prefill_rate: float | None = None
     #: Replicas are this many times faster, and requests come this many times faster too.
     speed: float = 1.0
     #: The share of the replicas that run at half speed.
@@ -37,6 +40,8 @@ class Setup:
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
+    """A workload and a fleet, with the best hit rate and throughput that they allow."""
+
     workload: Workload
     fleet: list[Hardware]
     prompt_tokens: list[int]
@@ -58,7 +63,7 @@ class Scenario:
     def target(self) -> float:
         """A first-token time to hold: twice what a long prompt (p90) takes alone and cold."""
         long_prompt = sorted(self.prompt_tokens)[len(self.prompt_tokens) * 9 // 10]
-        return 2 * (self.fleet[-1].step_base + long_prompt / self.fleet[-1].prefill_rate)
+        return 2 * self.fleet[-1].prefill_seconds(long_prompt, attention_pairs(long_prompt, 0))
 
     def arrivals(self, rate: float) -> list[float]:
         times = [request.at for request in self.workload.requests]
@@ -95,10 +100,11 @@ def build(setup: Setup) -> Scenario:
     workload = workload_of(setup)
     keyer = load_keyer(setup.tokenizer, setup.chat_template)
     replicas = setup.size.replicas
+    profile = PROFILES[setup.hardware]
     hardware = replace(
-        Hardware(),
+        profile,
         cache_tokens=setup.cache_tokens or workload.cache_tokens,
-        prefill_rate=setup.prefill_rate,
+        prefill_rate=setup.prefill_rate or profile.prefill_rate,
     ).faster(setup.speed)
     slow = round(replicas * setup.slow_share)
     pooled = RadixCache(hardware.cache_tokens * replicas, hardware.page_size)
@@ -114,12 +120,13 @@ def build(setup: Setup) -> Scenario:
         prompt_tokens.append(len(prompt) // TOKEN_BYTES)
         answer = filler_answer(number, request.answer - 1)
         pooled_tokens.append(_serve(pooled, prompt, answer, namespace))
-        prefill = (prompt_tokens[-1] - pooled_tokens[-1]) / hardware.prefill_rate
+        new = prompt_tokens[-1] - pooled_tokens[-1]
+        prefill = hardware.prefill_seconds(new, attention_pairs(new, pooled_tokens[-1]))
         # A decode step is shared by as many requests as fit in memory together.
         own_tokens = prompt_tokens[-1] - _serve(recent, prompt, answer, namespace) + request.answer
-        share = max(own_tokens / hardware.cache_tokens, 1 / hardware.max_running)
-        decode = request.answer * (hardware.step_per_request + share * hardware.step_base)
-        seconds.append(hardware.step_base + prefill + decode)
+        batch = min(hardware.cache_tokens / own_tokens, hardware.max_running)
+        step = hardware.step_seconds(batch, batch * (prompt_tokens[-1] + request.answer / 2))
+        seconds.append(prefill + request.answer * step / batch)
     counted = seconds[int(len(seconds) * WARM_UP) :]
     return Scenario(
         workload,

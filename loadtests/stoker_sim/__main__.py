@@ -4,13 +4,15 @@ import argparse
 import asyncio
 import json
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import tokenizers
 import uvloop
 
 from stoker.prompts.loading import load_model_files
-from stoker_sim.scheduler import Hardware
+from stoker_sim.hardware import Hardware
+from stoker_sim.profiles import DEFAULT_PROFILE, PROFILES
 from stoker_sim.server import ReplicaConfig, SimulatedReplica
 
 
@@ -19,6 +21,9 @@ def _flags() -> argparse.Namespace:
     parser.add_argument("--model-path", required=True)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=30000)
+    parser.add_argument("--hardware", choices=PROFILES, default=DEFAULT_PROFILE)
+    parser.add_argument("--enable-hierarchical-cache", action="store_true")
+    parser.add_argument("--hicache-ratio", type=float, default=2.0)
     parser.add_argument("--dp-size", type=int, default=1)
     parser.add_argument("--max-running-requests", type=int, default=Hardware().max_running)
     parser.add_argument("--kv-events-config", type=json.loads, default={})
@@ -31,11 +36,13 @@ def _replica(flags: argparse.Namespace) -> SimulatedReplica:
     events = flags.kv_events_config
     endpoints = [events[name] for name in ("endpoint", "replay_endpoint") if events]
     bases = [int(endpoint.rpartition(":")[2]) for endpoint in endpoints]
+    profile = PROFILES[flags.hardware]
+    on_host = int(flags.enable_hierarchical_cache * flags.hicache_ratio * profile.cache_tokens)
     config = ReplicaConfig(
         flags.served_model_name or flags.model_path,
         flags.model_path,
         flags.chat_template,
-        Hardware(max_running=flags.max_running_requests),
+        replace(profile, max_running=flags.max_running_requests, host_cache_tokens=on_host),
         dp_size=flags.dp_size,
         kv_events=bool(events),
         event_ports=tuple(base + rank for base in bases for rank in range(flags.dp_size)),

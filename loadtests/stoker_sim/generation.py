@@ -19,7 +19,7 @@ _WORDS = [" the", " cache", " is", " warm", " and", " each", " token", " comes",
 
 @dataclass(slots=True)
 class Faults:
-    """What a test may set at any time. They affect generation, never the health routes."""
+    """Faults that a test may set at any time. They affect generation, never the health routes."""
 
     #: The others apply only to a request whose body holds this.
     only_on: bytes = b""
@@ -41,6 +41,8 @@ class Faults:
 
 
 class Generation:
+    """Submits one request's jobs, and writes their progress out as a stream or a whole answer."""
+
     def __init__(
         self, rank: Rank, answer: Answer, prompts: list[bytes], script: list[tuple[bytes, str]]
     ) -> None:

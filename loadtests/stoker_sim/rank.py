@@ -13,6 +13,8 @@ from stoker_sim.scheduler import Hardware, Job, Scheduler
 
 
 class Publisher:
+    """Sends one rank's KV events over ZMQ, and replays recent ones on request."""
+
     def __init__(
         self, context: zmq.asyncio.Context, host: str, port: int, replay_port: int
     ) -> None:
@@ -47,6 +49,8 @@ class Publisher:
 
 
 class Rank:
+    """One data-parallel rank: a scheduler driven by the event loop's clock."""
+
     def __init__(
         self, number: int, hardware: Hardware, stream_interval: int, publisher: Publisher | None
     ) -> None:
@@ -68,7 +72,7 @@ class Rank:
             self._wait(seconds)
 
     def flush(self) -> None:
-        self.scheduler.cache.clear()
+        self.scheduler.memory.clear()
         self._publish()
 
     def close(self) -> None:

@@ -30,6 +30,8 @@ _DEFAULT_ANSWER_TOKENS = 16
 
 @dataclass(frozen=True, slots=True)
 class ReplicaConfig:
+    """What a simulated replica serves, and how it is set up."""
+
     model: str
     tokenizer_path: str
     chat_template: str | None = None
@@ -42,6 +44,8 @@ class ReplicaConfig:
     #: Each rank's port for events, then each rank's for replay; by default free ones.
     event_ports: tuple[int, ...] = ()
     cache_report: bool = True
+    #: SGLang 0.5.18 and earlier have no `/ready`.
+    has_ready: bool = True
     api_key: str | None = None
     keep_alive_secs: float = 5.0
     #: More fields for `/server_info`. They change nothing else.
@@ -51,6 +55,8 @@ class ReplicaConfig:
 
 
 class Received(NamedTuple):
+    """A request as it reached the replica."""
+
     path: str
     headers: dict[str, str]
     body: bytes
@@ -61,6 +67,8 @@ def _json(document: Any, status: int = 200) -> web.Response:
 
 
 class SimulatedReplica:
+    """An HTTP server that answers as SGLang does, with simulated timing and caches."""
+
     def __init__(self, config: ReplicaConfig, keyer: Keyer) -> None:
         self.config = config
         self.faults = Faults()
@@ -148,7 +156,9 @@ class SimulatedReplica:
         for api in APIS:
             app.router.add_post(api.path, partial(self._infer, api))
         for paths, handler in (
-            ("/ready /health /health_generate", self._healthy),
+            ("/ready" if self.config.has_ready else "", self._healthy),
+            ("/health /health_generate", self._healthy),
+            ("/metrics", self._metrics),
             ("/server_info /get_server_info", self._server_info),
             ("/model_info /get_model_info", self._model_info),
             ("/v1/models", self._models),
@@ -173,7 +183,7 @@ class SimulatedReplica:
             status = self.broken_paths[request.path]
             return web.Response(status=await asyncio.Future[int]() if status is None else status)
         key = self.config.api_key
-        is_open = not key or request.path.startswith(("/health", "/ready"))
+        is_open = not key or request.path.startswith(("/health", "/ready", "/metrics"))
         if not is_open and request.headers.get("authorization") != f"Bearer {key}":
             return _json({"error": "Unauthorized"}, 401)
         try:
@@ -185,8 +195,14 @@ class SimulatedReplica:
         is_held_back = self.is_gated and request.headers.get("user-agent") != "stoker-warm"
         return web.Response(status=503 if is_held_back else 200)
 
+    async def _metrics(self, request: web.Request) -> web.Response:
+        """Only the gauge that `/server_info` has no field for."""
+        tokens = self.config.hardware.host_cache_tokens
+        gauge = f'sglang:hicache_host_total_tokens{{dp_rank="0"}} {tokens:.1f}\n'
+        return web.Response(text=gauge if tokens else "")
+
     async def _server_info(self, request: web.Request) -> web.Response:
-        config = self.config
+        config, hardware = self.config, self.config.hardware
         events = None
         if ports := self._event_ports:
             events = {
@@ -199,9 +215,13 @@ class SimulatedReplica:
                 "chat_template": config.chat_template,
                 "dp_size": config.dp_size,
                 "tp_size": 1,
-                "page_size": config.hardware.page_size,
-                "max_total_num_tokens": config.hardware.cache_tokens,
-                "max_running_requests": config.hardware.max_running,
+                "pp_size": hardware.pipeline_stages,
+                "page_size": hardware.page_size,
+                "max_total_num_tokens": hardware.cache_tokens,
+                "max_running_requests": hardware.max_running,
+                "speculative_algorithm": "EAGLE" if hardware.eagle else None,
+                "enable_hierarchical_cache": hardware.host_cache_tokens > 0,
+                "hicache_ratio": hardware.host_cache_tokens / hardware.cache_tokens or None,
                 "enable_cache_report": config.cache_report,
                 "api_key": config.api_key,
                 "kv_events": events,
@@ -228,7 +248,7 @@ class SimulatedReplica:
         for rank in self.ranks:
             scheduler = rank.scheduler
             load = scheduler.load(rank.number)
-            used = scheduler.used_tokens
+            used = load.num_used_tokens
             loads.append(
                 msgspec.structs.asdict(load)
                 | {
@@ -337,12 +357,14 @@ class SimulatedReplica:
         generation = Generation(rank, answer, prompts, script[:limit])
         if limit is None or len(script) < limit:
             generation.finish_reason = "stop"
+        sampling = body.get("sampling_params", body)
         for job in generation.jobs:
             total = job.prompt_tokens + job.answer_tokens
             if not job.prompt or total > self.config.context_tokens or not rank.scheduler.fits(job):
                 raise ValueError(
                     f"The input ({job.prompt_tokens} tokens) does not fit the context."
                 )
+            job.ignore_eos = isinstance(sampling, dict) and bool(sampling.get("ignore_eos"))
             if api.takes_salt:
                 job.namespace = body.get("cache_salt") or "", body.get("extra_key") or ""
         return answer, generation
