@@ -1,4 +1,4 @@
-"""One typed question, and its follow-ups while the answer is rejected. It does no I/O."""
+"""Builds a typed request, and the follow-ups that correct a rejected answer. It does no I/O."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -13,13 +13,15 @@ from stoker.errors import StokerError
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
 
-MOST_RETRIES = 10
+MAX_RETRIES = 10
 # Another try would end at the same token limit, or in the same refusal.
-_WORTH_ANOTHER_TRY = ("output_invalid", "output_not_json", "output_rejected")
-_MOST_PROBLEMS_TOLD = 10
+_RETRIED_CODES = ("output_invalid", "output_not_json", "output_rejected")
+_MAX_PROBLEMS_QUOTED = 10
 
 
 class Question(Generic[T]):
+    """One call of `generate` or `choose_tool`: its messages so far, and the retries left."""
+
     def __init__(
         self,
         prompt: str | None,
@@ -31,8 +33,8 @@ class Question(Generic[T]):
         """`read` takes JSON, and raises Pydantic's `ValidationError`."""
         if prompt is None and not messages:
             raise StokerError("give a prompt, messages, or both")
-        if not 0 <= retries <= MOST_RETRIES:
-            raise StokerError(f"retries is from 0 to {MOST_RETRIES}")
+        if not 0 <= retries <= MAX_RETRIES:
+            raise StokerError(f"retries is from 0 to {MAX_RETRIES}")
         if fields.get("stream"):
             raise StokerError("a typed answer is validated whole, so it cannot be streamed")
         self._messages = [*map(dict, messages or ())]
@@ -51,7 +53,7 @@ class Question(Generic[T]):
         try:
             return [self._validated(document_in(response, "data")["data"])]
         except AnswerError as error:
-            if not self._retries or error.code not in _WORTH_ANOTHER_TRY:
+            if not self._retries or error.code not in _RETRIED_CODES:
                 raise
             self._retries -= 1
             # Added at the end, so that all before it is found cached.
@@ -69,6 +71,6 @@ class Question(Generic[T]):
         except ValidationError as error:
             problems = (
                 f"{'.'.join(map(str, each['loc'])) or 'the answer'}: {each['msg']}"
-                for each in error.errors()[:_MOST_PROBLEMS_TOLD]
+                for each in error.errors()[:_MAX_PROBLEMS_QUOTED]
             )
             raise AnswerError("output_rejected", "; ".join(problems), text) from error

@@ -21,6 +21,8 @@ Functions = Sequence[Callable[..., Any]]
 
 
 class _Requests:
+    """Builds the HTTP requests that both clients send."""
+
     def __init__(
         self,
         base_url: str | None = None,
@@ -75,7 +77,7 @@ class _Requests:
 
 
 class Client(_Requests):
-    """Safe to share between threads."""
+    """Asks a router for typed answers, and registers schemas. Threads may share one."""
 
     def _open(self, **options: Any) -> None:
         self._http = httpx2.Client(**options)

@@ -10,6 +10,8 @@ from stoker.client.errors import document_in
 
 @dataclass(frozen=True, slots=True)
 class Registered:
+    """The version that a schema or a prefix is registered as."""
+
     name: str
     version: int
     digest: str

@@ -35,6 +35,8 @@ class ToolCall:
 
 
 class Toolbox:
+    """Describes functions as tools, and reads the model's choice among them."""
+
     def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
         if not all(hasattr(each, "__name__") for each in functions):
             raise StokerError("a tool must be a function or a method, which has a name")

@@ -24,6 +24,8 @@ def default_folder() -> Path:
 
 
 class FolderStore:
+    """A registry store with one file for each name. Writers take a lock and rename into place."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files: dict[str, tuple[int, int, int]] = {}

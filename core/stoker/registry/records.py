@@ -19,12 +19,16 @@ _CRASHES_KEPT_SECONDS = 3600
 
 
 class RegistryError(StokerError):
+    """A refusal by the registry, with the HTTP status and error code that it is sent with."""
+
     def __init__(self, status: int, code: str, message: str, path: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.path = status, code, path
 
 
 class Version(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """One numbered version of a schema or a prefix. Only its state ever changes."""
+
     version: int
     kind: Kind
     digest: str
@@ -45,6 +49,8 @@ class Version(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """All that is stored under one name: its versions, compatibility mode and owner."""
+
     format: int
     #: Rises with each change.
     revision: int
@@ -134,7 +140,7 @@ def with_crash(record: Record, worker: str, now: int) -> Record:
 
 
 def merged(stored: Record, copy: Record) -> Record:
-    """All that either knows. Where one number has two contents, the stored one stays."""
+    """The versions of both records. Where one number has two contents, the stored one stays."""
     newer = copy if copy.revision > stored.revision else stored
     versions = {version.version: version for version in stored.versions}
     for other in copy.versions:
@@ -146,6 +152,7 @@ def merged(stored: Record, copy: Record) -> Record:
 
 
 def clashes(one: Record, other: Record) -> list[int]:
+    """The version numbers that stand for different content in the two records."""
     digests = {version.version: version.digest for version in one.versions}
     return [v.version for v in other.versions if digests.get(v.version, v.digest) != v.digest]
 

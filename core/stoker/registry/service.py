@@ -1,4 +1,4 @@
-"""What can be done to a registry."""
+"""The registry's operations: register, look up, deprecate, delete, export and import."""
 
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -26,6 +26,8 @@ class Export(msgspec.Struct):
 
 
 class Registry:
+    """Numbered versions of schemas and prefixes, read from memory and written to a store."""
+
     def __init__(self, store: Store, screener: Screener, max_bytes: int = MAX_BYTES) -> None:
         self.copy = Copy(store)
         self.screener = screener

@@ -1,4 +1,4 @@
-"""Whether one schema accepts all that another does. It says so only when that is certain."""
+"""Checks whether one schema accepts every value that another does. In doubt, it says no."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,7 +19,8 @@ from stoker.schemas.tree import (
 )  # fmt: skip
 from stoker.schemas.validation import covers, draft_of, matches, validator
 
-_MOST_STEPS = 30_000
+# More steps prove larger schemas compatible, and let one comparison use more CPU.
+_MAX_STEPS = 30_000
 _OF_OBJECTS = frozenset({"properties", "patternProperties", "additionalProperties"})
 _OF_ARRAYS = frozenset({"prefixItems", "items"})
 _OPENED = ("$ref", "allOf", "unevaluatedItems", "unevaluatedProperties")
@@ -33,6 +34,8 @@ _FACTS = PLAIN.difference(*_GROUPS)
 
 
 class Break(NamedTuple):
+    """The place where two versions of a schema are not compatible, and why."""
+
     path: str
     reason: str
 
@@ -61,11 +64,15 @@ def check(old: Any, new: Any, mode: Mode | str = Mode.BACKWARD) -> Break | None:
 
 
 class _TooHardError(Exception):
-    pass
+    """The comparison has used up its steps."""
 
 
 class _Prover:
-    """`given` is a list of nodes of the narrow schema that a value is known to satisfy."""
+    """Tries to prove that the wide schema accepts every value that the narrow one does.
+
+    In its methods, `given` lists the nodes of the narrow schema that a value is known to satisfy,
+    and `wanted` is the node of the wide schema that it should then satisfy too.
+    """
 
     def __init__(self, narrow: Schema, wide: Schema) -> None:
         self._narrow, self._wide = narrow, wide
@@ -77,7 +84,7 @@ class _Prover:
     def gap(self, given: list[Any], wanted: Schema, path: str) -> str:
         """The path of what could not be proved, or nothing."""
         self._steps += 1
-        if self._steps > _MOST_STEPS:
+        if self._steps > _MAX_STEPS:
             raise _TooHardError
         if wanted is True or any(self._same(node, wanted, set()) for node in given):
             return ""
@@ -181,7 +188,7 @@ class _Prover:
         return gaps[0] if len(gaps) == 1 else path
 
     def _excludes(self, given: list[Node], choice: Schema) -> bool:
-        """By the value's own facts, or by those of a required property such as a tag."""
+        """Whether no given value fits this choice, by its own keywords or by a required tag."""
         parts = _conjuncts(self._wide, [choice])
         facts = _facts(given + parts)
         if covers({"not": {}}, facts):
@@ -207,13 +214,15 @@ class _Prover:
         return all(map(validator(wanted).is_valid, values))
 
     def _has_same(self, given: list[Node], wanted: Node, keywords: tuple[str, ...]) -> bool:
+        """Whether one of the given nodes says the same as `wanted` in these keywords."""
+
         def part(node: Node) -> Node:
             return {keyword: node[keyword] for keyword in keywords if keyword in node}
 
         return any(self._same(part(node), part(wanted), set()) for node in given)
 
     def _same(self, one: Any, other: Any, seen: set[tuple[str, str]]) -> bool:
-        """Equal but for wording, through references."""
+        """Whether two nodes are equal apart from titles and descriptions. Follows references."""
         if isinstance(one, bool) or isinstance(other, bool):
             return one is other
         if (keywords := one.keys() & ASSERTIONS) != other.keys() & ASSERTIONS:
@@ -252,6 +261,7 @@ def _conjuncts(root: Schema, schemas: list[Any]) -> list[Node]:
 
 
 def _facts(nodes: list[Node]) -> Node:
+    """The keywords of these nodes that hold no subschema, as one schema."""
     return {"allOf": [{}, *({k: v for k, v in node.items() if k in _FACTS} for node in nodes)]}
 
 
@@ -267,6 +277,7 @@ def _cases(node: Node) -> list[list[Any]]:
 
 
 def _for_name(node: Node, name: str) -> list[Schema]:
+    """The subschemas that apply to the property of this name."""
     found = [
         s for pattern, s in node.get("patternProperties", {}).items() if matches(pattern, name)
     ]

@@ -35,6 +35,8 @@ _CHECKED_LATER = "call /v1/structured, which checks the answer against the whole
 
 
 class Finding(NamedTuple):
+    """One thing that `lint` found: where it is, what is wrong, and what to do about it."""
+
     rule: str
     #: A warning means that the engine can write invalid output. Advice is about quality.
     level: Literal["warning", "advice"]

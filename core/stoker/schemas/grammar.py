@@ -1,4 +1,4 @@
-"""The text that the engine gets: the schema, less what xgrammar would refuse."""
+"""Turns a schema into the text that the engine gets, without what xgrammar would refuse."""
 
 import math
 from collections.abc import Iterator
@@ -24,6 +24,8 @@ _MAY_BE_FALSE = ("/additionalProperties", "/items", "/unevaluatedProperties", "/
 
 
 class Shown(NamedTuple):
+    """The text that the engine gets for a schema, and what had to be left out of it."""
+
     text: str
     #: What the engine will not enforce, by path, with the reason. Otherwise the meaning is kept.
     relaxations: dict[str, str]

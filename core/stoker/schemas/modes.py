@@ -1,3 +1,5 @@
+"""The kinds of thing that the registry stores, and its compatibility modes."""
+
 from enum import StrEnum
 
 
@@ -11,6 +13,8 @@ class Mode(StrEnum):
 
 
 class Kind(StrEnum):
+    """What a stored text is: a JSON Schema, a regex, an EBNF grammar or a prompt prefix."""
+
     JSON = "json"
     REGEX = "regex"
     EBNF = "ebnf"

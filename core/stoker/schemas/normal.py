@@ -1,4 +1,4 @@
-"""Any draft as draft 2020-12 with the same meaning, and with references of one plain form."""
+"""Rewrites a schema of any draft as draft 2020-12, with every reference pointing into `$defs`."""
 
 import re
 from collections import deque
@@ -15,16 +15,16 @@ from stoker.schemas.text import Schema, SchemaError, check_document, spell
 from stoker.schemas.tree import DEFS, Node, rebuilt
 from stoker.schemas.validation import DRAFTS, LATEST, draft_of, validator
 
-_MOST_DEFINITIONS = 20_000
+_MAX_DEFINITIONS = 20_000
 #: The draft that gave each keyword its meaning. In an older one it says nothing.
-_SINCE = {
+_FIRST_DRAFT = {
     **dict.fromkeys(["const", "contains", "propertyNames"], 6),
     **dict.fromkeys(["if", "then", "else"], 7),
     **dict.fromkeys(["dependentRequired", "dependentSchemas", "maxContains", "minContains"], 2019),
     **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], 2019),
     "prefixItems": 2020,
 }
-_ADDRESSES = frozenset({
+_DROPPED_KEYWORDS = frozenset({
     "$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary",
     "$dynamicRef", "$recursiveRef", "$defs", "definitions", "additionalItems", "contentSchema",
 })  # fmt: skip
@@ -47,6 +47,8 @@ def normalize(schema: Any) -> Schema:
 
 
 class _Normalizer:
+    """Copies a schema node by node, and gives each target of a reference a name in `$defs`."""
+
     def __init__(self, root: Node, draft: int) -> None:
         self._root, self._draft = root, draft
         self._specification = specification_with(DRAFTS[draft])
@@ -103,8 +105,8 @@ class _Normalizer:
         scope = [uri for uri, _ in found.resolver.dynamic_scope()] if self._is_dynamic else []
         key = (id(found.contents), *dict.fromkeys(reversed(scope)))
         if key not in self._references:
-            if len(self._definitions) >= _MOST_DEFINITIONS:
-                raise SchemaError(f"the schema has over {_MOST_DEFINITIONS:,} definitions")
+            if len(self._definitions) >= _MAX_DEFINITIONS:
+                raise SchemaError(f"the schema has over {_MAX_DEFINITIONS:,} definitions")
             name = re.sub(r"[^\w.-]", "_", re.split("[/#]", unquote(uri))[-1], flags=re.A) or "_"
             while name in self._definitions:
                 name += f"_{len(self._definitions)}"
@@ -114,11 +116,12 @@ class _Normalizer:
 
 
 def _upgraded(node: Node, draft: int) -> Node:
+    """One node's keywords, as draft 2020-12 writes them."""
     if "$ref" in node and draft <= 7:  # these drafts ignore what stands beside a reference
         return {name: value for name, value in node.items() if name in ("$ref", "description")}
     result: Node = {}
     for keyword, value in node.items():
-        if keyword in _ADDRESSES or _SINCE.get(keyword, 0) > draft:
+        if keyword in _DROPPED_KEYWORDS or _FIRST_DRAFT.get(keyword, 0) > draft:
             continue
         if keyword == "items" and isinstance(value, list):
             result |= {"prefixItems": value} if value else {}

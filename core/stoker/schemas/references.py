@@ -8,11 +8,13 @@ from stoker.schemas.text import MAX_DEPTH, Schema, SchemaError, spell
 from stoker.schemas.tree import ASSERTIONS, DEFS, IN_PLACE, Node, rebuilt, under, walk
 
 MAX_EXPANSION = 1_000_000
+# Inlining may make the text this many times longer, or this many characters if that is more.
 _INLINE_GROWTH = 4
-_INLINE_ANYWAY = 16_384
+_INLINE_MIN_ROOM = 16_384
 
 
 def check_references(root: Node) -> None:
+    """Refuses references that loop without reaching a value, or that expand too far."""
     parts = _parts(root)
     try:
         TopologicalSorter({name: _in_place(part) for name, part in parts.items()}).prepare()
@@ -31,7 +33,7 @@ def inline_references(root: Node) -> Node:
     parts = _parts(root)
     order = _leaves_first(parts)
     uses = [name for part in parts.values() for name in _used(part)]
-    room = max(_INLINE_GROWTH * len(spell(root)), _INLINE_ANYWAY)
+    room = max(_INLINE_GROWTH * len(spell(root)), _INLINE_MIN_ROOM)
     counts = Counter(uses)
     inlined: dict[str, Schema] = {}
 
@@ -63,6 +65,7 @@ def without_unused(root: Node) -> Node:
 
 
 def _parts(root: Node) -> dict[str, Schema]:
+    """The root and each definition, by the reference that names it."""
     return {"#": _body(root)} | {DEFS + name: part for name, part in root.get("$defs", {}).items()}
 
 
@@ -80,6 +83,7 @@ def _used(part: Schema) -> Iterator[str]:
 
 
 def _in_place(node: Schema) -> list[str]:
+    """The references that apply to the node's own value, not to a property or an item."""
     if isinstance(node, bool):
         return []
     children = (child for word in node.keys() & IN_PLACE for _, child in under(word, node[word]))

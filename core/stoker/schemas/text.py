@@ -1,4 +1,4 @@
-"""A schema as text: reading it within limits, and the one way to write it."""
+"""Reads a schema's JSON within limits, and writes it the one way that the engine does."""
 
 import json
 import math
@@ -18,7 +18,7 @@ class SchemaError(StokerError):
 
 
 def spell(schema: Any) -> str:
-    """As the engine spells it. Its grammar cache is keyed by this exact string."""
+    """The JSON text that SGLang makes of a schema. Its grammar cache is keyed by this string."""
     return json.dumps(schema)
 
 

@@ -1,4 +1,4 @@
-"""Where subschemas stand. A property that is named like a keyword is never taken for one."""
+"""Walks a schema's subschemas. A property that is named like a keyword is never taken for one."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +27,7 @@ ASSERTIONS = APPLICATORS | PLAIN | {"$ref"}
 
 
 def pointer(path: str, *steps: object) -> str:
+    """The JSON pointer that is these steps below `path`."""
     return path + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
 
 
@@ -63,7 +64,7 @@ def walk(schema: Schema, path: str = "#") -> Iterator[tuple[Node, str]]:
 
 
 def target(root: Any, reference: str) -> Schema:
-    """In a normalized schema, references have only these two forms."""
+    """The subschema that a reference names. In a normalized schema it is `#` or in `$defs`."""
     found: Schema = root if reference == "#" else root["$defs"][reference.removeprefix(DEFS)]
     return found
 

@@ -81,8 +81,9 @@ def first_fault(checker: jsonschema_rs.Validator, value: Any) -> tuple[str, str]
 
 
 def covers(wide: dict[str, Any], narrow: dict[str, Any]) -> bool:
-    """Whether `wide` certainly accepts all that `narrow` does. Both hold no subschema to speak of:
-    on whole schemas the library can take seconds, and names no path.
+    """Whether `wide` certainly accepts all that `narrow` does.
+
+    Give it single nodes only: on whole schemas the library can take seconds, and names no path.
     """
     return _covers(spell(wide), spell(narrow))
 

@@ -1,4 +1,4 @@
-"""The child's side: one JSON job on each line in, one answer on each line out."""
+"""The child process that works on schemas. It reads one JSON job a line, and answers each."""
 
 import json
 import resource
@@ -22,7 +22,7 @@ from stoker.schemas.union import tool_union
 from stoker.schemas.validation import draft_of, first_fault, validator
 
 _MEMORY_BYTES = 2**30
-_MOST_WARNINGS = 50
+_MAX_WARNINGS = 50
 
 
 def prepare(kind: str, text: str) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def prepare(kind: str, text: str) -> dict[str, Any]:
     _validator(kind, text := spell(schema))
     relaxed, relaxations = relax(root)
     found = [f for f in findings_in(root, relaxed, relaxations) if f.level == "warning"]
-    warnings = [f"{finding.path}: {finding.message}" for finding in found[:_MOST_WARNINGS]]
+    warnings = [f"{finding.path}: {finding.message}" for finding in found[:_MAX_WARNINGS]]
     return {"text": text, "grammar": spell(relaxed), "warnings": warnings}
 
 

@@ -1,4 +1,4 @@
-"""The parent's side. Whatever a schema or a pattern does, the event loop goes on."""
+"""Runs schema work in child processes, so that no schema or pattern can stall the event loop."""
 
 import asyncio
 import json
@@ -20,6 +20,8 @@ _LONGEST_LINE = 64 * 2**20
 
 
 class Prepared(NamedTuple):
+    """A schema, regex or grammar that has passed the checks."""
+
     #: The constraint as it is stored.
     text: str
     #: As the engine gets it.
@@ -28,7 +30,10 @@ class Prepared(NamedTuple):
 
 
 class Screener:
-    """Its methods raise `SchemaError` for what is refused or takes too long."""
+    """Checks, compares and applies schemas in a few child processes, with limits on CPU and memory.
+
+    Its methods raise `SchemaError` for what is refused or takes too long.
+    """
 
     def __init__(self, trial_python: str | None = None) -> None:
         self._trial_python = trial_python or (sys.executable if find_spec("xgrammar") else None)

@@ -38,6 +38,8 @@ _TOOL_PROMPT = 'Choose one of these tools, and answer as {"name": ..., "argument
 
 
 class Contract(NamedTuple):
+    """What an answer must fit: the grammar that the engine gets, and the schema to check it by."""
+
     reference: str
     kind: Kind
     grammar: str
@@ -53,6 +55,8 @@ class Contract(NamedTuple):
 
 
 class Structured:
+    """Serves `POST /v1/structured`."""
+
     def __init__(
         self,
         registry: Registry,

@@ -6,12 +6,16 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
 class Function(BaseModel):
+    """A function that the model may choose."""
+
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: dict[str, Any] | None = Field(None, description="A JSON Schema for the arguments.")
 
 
 class Tool(BaseModel):
+    """A tool, as OpenAI's chat API describes one."""
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -68,6 +72,8 @@ class StructuredRequest(Sampling):
 
 
 class StructuredResponse(BaseModel):
+    """An answer that has passed validation."""
+
     data: Any = Field(description="Valid against the schema; a string for a regex or a grammar.")
     reference: str = Field(
         serialization_alias="schema", description="NAME@VERSION, or an inline schema's digest."
@@ -76,6 +82,8 @@ class StructuredResponse(BaseModel):
 
 
 class Problem(BaseModel):
+    """Why there is no usable answer."""
+
     message: str
     type: str
     param: str | None
@@ -86,4 +94,6 @@ class Problem(BaseModel):
 
 
 class ErrorResponse(BaseModel):
+    """The body of every error."""
+
     error: Problem

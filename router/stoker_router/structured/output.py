@@ -1,4 +1,4 @@
-"""From what the engine sent to a value."""
+"""Turns what the engine sent into a value, or into an error that says why there is none."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from stoker_router.http.errors import RouterError
 
 @dataclass(slots=True)
 class Output:
-    """Gathers a chat completion, whole or in chunks."""
+    """Collects a chat completion, whole or in chunks, and parses its content."""
 
     parts: dict[str, list[str]] = field(
         default_factory=lambda: {"content": [], "reasoning_content": [], "refusal": []}
