@@ -6,18 +6,18 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from redis.asyncio import Redis
 from redis.exceptions import RedisError
 from xxhash import xxh3_64_hexdigest
 
 from stoker.hot.items import Heat, Item
 from stoker.registry.store import UnavailableError
-from stoker.runtime.redis import execute
+from stoker.runtime.redis import RedisClient
 from stoker.wire.reports import ServerInfo
 
 MOST_ITEMS = 2000
-_ITEM = msgspec.msgpack.Decoder(Item)
+_ITEM, _HEAT = msgspec.msgpack.Decoder(Item), msgspec.msgpack.Decoder(Heat)
 
+# The keys of each script are the items, their heat and their expiry times, all by item id.
 _EXPIRE = """
 local now = redis.call('TIME')
 now = now[1] + now[2] / 1e6
@@ -27,6 +27,15 @@ local function drop(id)
   redis.call('ZREM', KEYS[3], id)
 end
 for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEYS[3], 0, now)) do drop(id) end
+-- Redis may evict one key of the three. Text whose expiry is lost would stay for good.
+if redis.call('HLEN', KEYS[1]) ~= redis.call('ZCARD', KEYS[3]) then
+  for _, id in ipairs(redis.call('HKEYS', KEYS[1])) do
+    if not redis.call('ZSCORE', KEYS[3], id) then drop(id) end
+  end
+  for _, id in ipairs(redis.call('ZRANGE', KEYS[3], 0, -1)) do
+    if redis.call('HEXISTS', KEYS[1], id) == 0 then drop(id) end
+  end
+end
 """
 _SAVE = f"""{_EXPIRE}
 local missing = {{}}
@@ -66,7 +75,7 @@ def scope_of(info: ServerInfo) -> str:
 class HotStore:
     """Saves and loads the hot set. Its methods raise `UnavailableError` when Redis fails."""
 
-    def __init__(self, redis: Redis) -> None:
+    def __init__(self, redis: RedisClient) -> None:
         self._redis = redis
 
     async def save(
@@ -91,13 +100,13 @@ class HotStore:
         found = []
         for item, heat in await self._run(_LOAD, scope):
             with suppress(msgspec.DecodeError, TypeError):
-                found.append((_ITEM.decode(item), msgspec.msgpack.decode(heat, type=Heat)))
+                found.append((_ITEM.decode(item), _HEAT.decode(heat) if heat else Heat()))
         return sorted(found, key=lambda pair: -pair[1].uses)
 
     async def _run(self, script: str, scope: str, *words: Any) -> Any:
         keys = [f"stoker:hot:v1:{scope}:{part}" for part in ("items", "heat", "expiry")]
         try:
             async with asyncio.timeout(3):
-                return await execute(self._redis, "EVAL", script, len(keys), *keys, *words)
+                return await self._redis.run_script(script, keys, *words)
         except (RedisError, OSError) as error:
             raise UnavailableError(f"Redis is away ({type(error).__name__})") from None

@@ -1,76 +1,107 @@
-"""The registry in Redis: a hash of records, and a stream that says which ones changed.
+"""The registry in Redis: a hash of records, and a stream that logs which ones changed.
 
-The stream's first entry begins an epoch. A reader whose last entry is no longer there knows that
-Redis was wiped, or went back to an older snapshot, and reads everything again.
+Redis can lose either key, or go back to an older snapshot. When the log is gone, or its last entry
+describes more than the hash holds, the log is started again. A reader that no longer finds its
+place in the log reads everything, and puts back what it knows to be missing.
 """
 
 import asyncio
-from collections.abc import Mapping
+import logging
+from collections.abc import Awaitable, Mapping
 from hashlib import sha1
 from typing import Any
 
-from redis.asyncio import Redis
 from redis.exceptions import RedisError, ResponseError
 
 from stoker.errors import first_line
 from stoker.registry.store import Changes, UnavailableError
-from stoker.runtime.redis import disconnect, execute
+from stoker.runtime.redis import RedisClient, disconnect
 
-_KEYS = _RECORDS, _LOG, _HOLD = [
-    f"stoker:registry:v1:{name}" for name in ("records", "log", "hold")
-]
-_SILENCE_SECONDS = 3
+log = logging.getLogger(__name__)
+
+_KEYS = [f"stoker:registry:v1:{name}" for name in ("records", "log", "hold")]
+_RECORDS = _KEYS[0]
+_TIMEOUT_SECONDS = 3
 _PAGE = 500
-# For this long after a loss, or after the last record put back, only restoring may write.
+# For this long after a loss, or after the last record put back, only restoring may write. It gives
+# readers time to notice before a lost number is given out again, and delays a push by as much.
 _HOLD_MS = 1500
 
-_BEGIN = f"""
-local last = redis.call('XREVRANGE', KEYS[2], '+', '-', 'COUNT', 1)[1]
-if last then return last[1] end
-redis.call('SET', KEYS[3], '', 'PX', {_HOLD_MS})
-return redis.call('XADD', KEYS[2], '*', 'key', '')
+# An entry has the record's key and size, and the count of all records. Release 0.1.0 writes and
+# reads only the key.
+_FUNCTIONS = f"""
+local records, log, hold = KEYS[1], KEYS[2], KEYS[3]
+local function append(key, trimming, length)
+  local size, count = redis.call('HSTRLEN', records, key), redis.call('HLEN', records)
+  return redis.call(
+    'XADD', log, 'MAXLEN', trimming, length, '*', 'key', key, 'size', size, 'count', count)
+end
+local function matches_records(entry, known_count)
+  local key, size, count = entry[2][2], entry[2][4], entry[2][6]
+  if redis.call('HLEN', records) < math.max(known_count, tonumber(count or 0)) then return false end
+  local stored = redis.call('HSTRLEN', records, key)
+  return key == '' or (stored > 0 and stored == tonumber(size or stored))
+end
+local function hold_writes() redis.call('SET', hold, '', 'PX', {_HOLD_MS}) end
+local function last_entry() return redis.call('XREVRANGE', log, '+', '-', 'COUNT', 1)[1] end
 """
-_SWAP = f"""
-if not redis.call('XRANGE', KEYS[2], ARGV[1], ARGV[1])[1] then return 0 end
-if ARGV[2] == '1' then
-  redis.call('SET', KEYS[3], '', 'PX', {_HOLD_MS})
-elseif redis.call('EXISTS', KEYS[3]) == 1 then
-  return 0
+# Takes the reader's place in the log, and how many records it has seen there. Returns the log's
+# end, whether records were lost, and the keys changed since that place, or nil if it is gone.
+_READ_LOG = f"""{_FUNCTIONS}
+local has_place = redis.call('XRANGE', log, ARGV[1], ARGV[1])[1]
+local last = last_entry()
+if not last or not matches_records(last, has_place and tonumber(ARGV[2]) or 0) then
+  hold_writes()
+  return {{append('', '=', 1), last and 1 or 0, false}}
+end
+if not has_place then return {{last[1], 0, false}} end
+local changed = {{}}
+for at, entry in ipairs(redis.call('XRANGE', log, ARGV[1], '+')) do
+  if at > 1 then table.insert(changed, entry[2][2]) end
+end
+return {{last[1], 0, changed}}
+"""
+# Takes the writer's place, whether it is restoring, and then a key, old SHA-1 and new value each.
+_SWAP = f"""{_FUNCTIONS}
+if not redis.call('XRANGE', log, ARGV[1], ARGV[1])[1] then return 0 end
+if not matches_records(last_entry(), 0) then return 0 end
+if ARGV[2] == '1' then hold_writes() elseif redis.call('EXISTS', hold) == 1 then return 0 end
+for at = 3, #ARGV, 3 do
+  if redis.sha1hex(redis.call('HGET', records, ARGV[at]) or '') ~= ARGV[at + 1] then return 0 end
 end
 for at = 3, #ARGV, 3 do
-  if redis.sha1hex(redis.call('HGET', KEYS[1], ARGV[at]) or '') ~= ARGV[at + 1] then return 0 end
-end
-for at = 3, #ARGV, 3 do
-  redis.call('HSET', KEYS[1], ARGV[at], ARGV[at + 2])
-  redis.call('XADD', KEYS[2], 'MAXLEN', '~', 20000, '*', 'key', ARGV[at])
+  redis.call('HSET', records, ARGV[at], ARGV[at + 2])
+  append(ARGV[at], '~', 20000)
 end
 return 1
 """
 
 
 class RedisStore:
-    def __init__(self, redis: Redis) -> None:
+    """A `Store` that any number of routers and operators can share."""
+
+    def __init__(self, redis: RedisClient) -> None:
         self._redis = redis
         self._cursor = b"0-1"
+        #: The keys that Redis held at the cursor. Stoker deletes none, so fewer means a loss.
+        self._keys: set[bytes] = set()
 
     async def changes(self, whole: bool) -> Changes:
-        if not whole:
-            entries = await self._call("XRANGE", _LOG, self._cursor, "+")
-            if entries and entries[0][0] == self._cursor:
-                keys = list({fields[b"key"] for _, fields in entries[1:]})
-                values = await self._call("HMGET", _RECORDS, *keys) if keys else []
-                self._cursor = entries[-1][0]
-                pairs = zip(keys, values, strict=True)
-                return Changes({key.decode(): value for key, value in pairs if value}, False)
-        cursor = await self._call("EVAL", _BEGIN, len(_KEYS), *_KEYS)
-        records: dict[str, bytes] = {}
-        place = 0
-        while True:
-            place, page = await self._call("HSCAN", _RECORDS, place, "COUNT", _PAGE)
-            records |= {key.decode(errors="replace"): value for key, value in page.items()}
-            if not place:
-                self._cursor = cursor
-                return Changes(records, True)
+        reading = self._redis.run_script(_READ_LOG, _KEYS, self._cursor, len(self._keys))
+        cursor, was_lost, changed = await _answer(reading)
+        if was_lost:
+            log.warning("records in Redis were deleted, evicted or changed by hand")
+        if whole := whole or changed is None:
+            stored = await self._all_records()
+            self._keys = set()
+        else:
+            keys = list(set(changed))
+            values = await _answer(self._redis.execute("HMGET", _RECORDS, *keys)) if keys else []
+            stored = {key: value for key, value in zip(keys, values, strict=True) if value}
+            self._keys.update(keys)
+        self._cursor = cursor
+        self._keys.update(stored)
+        return Changes({key.decode(errors="replace"): v for key, v in stored.items()}, whole)
 
     async def swap(self, records: Mapping[str, tuple[bytes, bytes]], restoring: bool) -> bool:
         words = [
@@ -78,20 +109,28 @@ class RedisStore:
             for key, (old, new) in records.items()
             for word in (key, sha1(old, usedforsecurity=False).hexdigest(), new)
         ]
-        return bool(
-            await self._call(
-                "EVAL", _SWAP, len(_KEYS), *_KEYS, self._cursor, int(restoring), *words
-            )
-        )
+        swapping = self._redis.run_script(_SWAP, _KEYS, self._cursor, int(restoring), *words)
+        return bool(await _answer(swapping))
 
     async def close(self) -> None:
         await disconnect(self._redis)
 
-    async def _call(self, *command: object) -> Any:
-        try:
-            async with asyncio.timeout(_SILENCE_SECONDS):
-                return await execute(self._redis, *command)
-        except ResponseError as error:
-            raise UnavailableError(f"Redis refuses: {first_line(error)[:200]}") from None
-        except (RedisError, OSError) as error:
-            raise UnavailableError(f"Redis is away ({type(error).__name__})") from None
+    async def _all_records(self) -> dict[bytes, bytes]:
+        records: dict[bytes, bytes] = {}
+        place = 0
+        while True:
+            scanning = self._redis.execute("HSCAN", _RECORDS, place, "COUNT", _PAGE)
+            place, page = await _answer(scanning)
+            records |= page
+            if not place:
+                return records
+
+
+async def _answer(command: Awaitable[Any]) -> Any:
+    try:
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            return await command
+    except ResponseError as error:
+        raise UnavailableError(f"Redis refuses: {first_line(error)[:200]}") from None
+    except (RedisError, OSError) as error:
+        raise UnavailableError(f"Redis is away ({type(error).__name__})") from None

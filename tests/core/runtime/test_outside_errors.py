@@ -9,7 +9,7 @@ from redis.exceptions import ReadOnlyError
 
 from stoker.kube.api import Kube, KubeError
 from stoker.kube.watched import Watched
-from stoker.runtime.redis import connect, disconnect, execute
+from stoker.runtime.redis import connect, disconnect
 from stoker.runtime.service import serving
 from stoker_sim.ports import free_ports
 
@@ -69,6 +69,6 @@ async def test_a_connection_to_a_demoted_redis_is_dropped(redis):
     before = await client.client_id()
     await client.replicaof("127.0.0.1", free_ports(1)[0])
     with pytest.raises(ReadOnlyError):
-        await execute(client, "SET", "a", "b")
+        await client.execute("SET", "a", "b")
     assert await client.client_id() != before
     await disconnect(client)
