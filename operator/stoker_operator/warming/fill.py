@@ -25,8 +25,15 @@ class CacheFiller:
     """Sends an engine what it does not hold yet. After a flush or a restart, make a new one."""
 
     def __init__(
-        self, target: Target, engine: Engine, info: ServerInfo, context: WarmingContext
+        self,
+        target: Target,
+        engine: Engine,
+        info: ServerInfo,
+        granularity: int | None,
+        context: WarmingContext,
     ) -> None:
+        """`granularity` is the length of the shortest prompt that the engine caches, if any."""
+        self._granularity = granularity or 1
         self._target = target
         self._info = info
         self._context = context
@@ -77,7 +84,9 @@ class CacheFiller:
         room = (self._info.max_total_num_tokens or 0) * declared.budget.cache_percent // 100
         replicas = self._context.replicas_of(self._info.served_model_name)
         await together(
-            rank.cache(choose_prefixes(prefixes, learned, rank.name, replicas, room))
+            rank.cache(
+                choose_prefixes(prefixes, learned, rank.name, replicas, room), self._granularity
+            )
             for rank in self._ranks
         )
 

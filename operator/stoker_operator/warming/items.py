@@ -23,7 +23,7 @@ from stoker.schemas.text import digest_of
 from stoker.wire.constraints import Grammar
 
 CHAT, GENERATE = "/v1/chat/completions", "/generate"
-_QUESTION = {"role": "user", "content": "Hello."}
+_QUESTION, _OTHER_QUESTION = ({"role": "user", "content": text} for text in ("Hello.", "Why?"))
 
 
 class WarmingRequest(NamedTuple):
@@ -72,12 +72,17 @@ class Prefix:
     chat: WarmingRequest | None = None
 
     def by_ids(self) -> WarmingRequest:
+        digest = digest_of(f"{self.partition}{self.tokens.hex()}")
+        return WarmingRequest(self.name, digest, GENERATE, self._body(unpack(self.tokens)))
+
+    def probe(self) -> dict[str, Any]:
+        """A request that goes on from the prefix as a real one will, and so can hit all of it."""
+        return self._body([*unpack(self.tokens), 1])
+
+    def _body(self, ids: list[int]) -> dict[str, Any]:
         adapter, salt, extra_key = self.partition
         named = {"lora_path": adapter, "cache_salt": salt, "extra_key": extra_key}
-        body = generate(unpack(self.tokens)) | {name: v for name, v in named.items() if v}
-        return WarmingRequest(
-            self.name, digest_of(f"{self.partition}{self.tokens.hex()}"), GENERATE, body
-        )
+        return generate(ids) | {name: value for name, value in named.items() if value}
 
 
 def generate(ids: list[int], **sampling: Any) -> dict[str, Any]:
@@ -87,6 +92,14 @@ def generate(ids: list[int], **sampling: Any) -> dict[str, Any]:
 def chat(messages: Sequence[Any] = (), tokens: int = 1, **fields: Any) -> dict[str, Any]:
     asked = [] if messages and messages[-1].get("role") == "user" else [_QUESTION]
     return {"model": "default", "messages": [*messages, *asked], "max_tokens": tokens} | fields
+
+
+def with_other_question(body: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same chat, apart from the question that `chat` added to it."""
+    return {
+        **body,
+        "messages": [_OTHER_QUESTION if m is _QUESTION else m for m in body["messages"]],
+    }
 
 
 def declared_in(records: Iterable[tuple[str, Record]], budget: Budget) -> DeclaredItems:

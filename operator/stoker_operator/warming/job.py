@@ -71,12 +71,11 @@ class Job:
             self._context.listener.finished(self.target.name, self.progress, 0)
             await asyncio.Future()
         canary = Canary(self._engine, info)
-        self._is_cold |= not await canary.is_cached() or self.target.is_gated
-        has_cache = await canary.is_cached()
+        self._is_cold |= not await canary.plant() or self.target.is_gated
         pause = 0.0
         while True:
             began = monotonic()
-            await self._keep_until_flushed(info, canary if has_cache else None)
+            await self._keep_until_flushed(info, canary)
             log.info("%s has lost its cache", self.target.name)
             self._is_cold = True
             # Whatever keeps emptying it, warming must not keep the engine busy.
@@ -84,8 +83,8 @@ class Job:
             await asyncio.sleep(pause if is_repeated else 0)
             pause = min(2 * pause + CANARY_SECONDS, _LONGEST_PAUSE_SECONDS) if is_repeated else 0
 
-    async def _keep_until_flushed(self, info: ServerInfo, canary: Canary | None) -> None:
-        filler = CacheFiller(self.target, self._engine, info, self._context)
+    async def _keep_until_flushed(self, info: ServerInfo, canary: Canary) -> None:
+        filler = CacheFiller(self.target, self._engine, info, canary.length, self._context)
         hot = await self._context.learned(info) if self._is_cold else ()
         await filler.fill(filled_with := self.declared, hot, self.progress)
         self._is_cold, hot = False, ()
@@ -101,5 +100,5 @@ class Job:
             if monotonic() >= check_at:
                 check_at = monotonic() + CANARY_SECONDS
                 with suppress(EngineUnavailableError):
-                    if canary and await canary.was_flushed():
+                    if await canary.was_flushed():
                         return

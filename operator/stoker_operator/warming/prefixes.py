@@ -1,14 +1,21 @@
 """Turn declared prefixes into the token ids that one engine makes of them."""
 
 from collections.abc import Sequence
+from os.path import commonprefix
 
-from stoker.prompts.blocks import Partition
+from stoker.prompts.blocks import TOKEN_BYTES, Partition
 from stoker_operator.warming.engine import Engine, ItemRefusedError
-from stoker_operator.warming.items import DeclaredPrefix, Prefix, WarmingRequest, key_of
+from stoker_operator.warming.items import (
+    DeclaredPrefix,
+    Prefix,
+    WarmingRequest,
+    key_of,
+    with_other_question,
+)
 
 
 class PrefixTokenizer:
-    """Asks the engine once for each prefix, however often the declared items change."""
+    """Remembers the engine's answers, so that a change to one item costs no call for the rest."""
 
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine = engine
@@ -31,7 +38,11 @@ class PrefixTokenizer:
 
     async def _ask(self, request: WarmingRequest) -> Prefix | str:
         try:
-            tokens = await self._engine.tokens(request.body)
+            one = await self._engine.tokens(request.body)
+            other = await self._engine.tokens(with_other_question(request.body))
         except ItemRefusedError as error:
             return f"{request.name}: {error}"
+        # Real requests will share what these two share.
+        shared = len(commonprefix([one, other])) // TOKEN_BYTES  # noqa: RUF071
+        tokens = one[: shared * TOKEN_BYTES]
         return Prefix(request.name, tokens, key_of(tokens, self._model, Partition()), chat=request)

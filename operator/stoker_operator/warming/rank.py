@@ -11,7 +11,7 @@ from stoker.wire.reports import ServerInfo
 from stoker_operator.warming import items
 from stoker_operator.warming.context import WarmingContext
 from stoker_operator.warming.engine import Engine, ItemRefusedError
-from stoker_operator.warming.items import CHAT, Prefix, WarmingRequest
+from stoker_operator.warming.items import CHAT, GENERATE, Prefix, WarmingRequest
 from stoker_operator.warming.target import Target
 from stoker_operator.warming.trials import WithheldError
 
@@ -39,7 +39,6 @@ class RankWarmer:
         self._send_safely = partial(context.trials.send, target, info)
         self._context = context
         self._model = info.served_model_name
-        self._page = info.page_size or 1
         #: What is warm, and what the engine has refused and would refuse again.
         self._done: set[str] = set()
 
@@ -68,21 +67,25 @@ class RankWarmer:
         if compiled:
             await self._context.announce(Warmed(self.name, grammars=compiled))
 
-    async def cache(self, prefixes: Sequence[Prefix]) -> None:
+    async def cache(self, prefixes: Sequence[Prefix], granularity: int) -> None:
+        """A hit may fall short of a prefix by less than `granularity` tokens."""
         for prefix in prefixes:
             if prefix.chat and prefix.chat.digest in self._done:
                 continue
-            by_ids = prefix.by_ids()
-            if await self._warm(request := prefix.chat or by_ids) is None:
+            if await self._warm(request := prefix.chat or prefix.by_ids()) is None:
                 continue
-            cached = 0
+            needed, cached = prefix.key.tokens - granularity + 1, 0
             with suppress(ItemRefusedError):
-                cached = await self._send(by_ids.path, by_ids.body)
-            if cached and cached >= prefix.key.tokens - self._page:
+                if (cached := await self._send(GENERATE, prefix.probe())) < needed and prefix.chat:
+                    # Hybrid and sliding-window models resume only near where a prompt ended,
+                    # and the chat went on past the prefix.
+                    await self._send(GENERATE, prefix.by_ids().body)
+                    cached = await self._send(GENERATE, prefix.probe())
+            if cached < needed:
+                self.failures[request.digest] = f"{prefix.name}: it did not stay cached"
+            elif cached:  # otherwise it is too short for this engine to cache, which is no fault
                 self.prefixes += 1
                 await self._context.announce(Warmed(self.name, [prefix.key]))
-            else:
-                self.failures[request.digest] = f"{prefix.name}: it did not stay cached"
 
     async def _warm(self, request: WarmingRequest) -> float | None:
         """The seconds that the engine took, if it has warmed this now."""

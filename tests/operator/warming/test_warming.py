@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -110,20 +111,69 @@ async def test_a_flush_or_a_restart_is_warmed_again_and_nothing_else_is(bed, war
     await until(lambda: len(grammars(replica)) == 3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "short_by"),
+    [
+        ({"state_grid": 64}, 64),
+        ({"state_grid": 256}, 256),
+        ({"state_grid": 64, "eagle": True}, 65),
+        ({"sliding_window": 32}, 1),
+        ({"eagle": True}, 2),
+        ({"eagle": True, "page_size": 16}, 17),
+    ],
+    ids=str,
+)
+async def test_models_that_cache_coarsely_are_warmed_and_their_flushes_noticed(
+    bed, warming, model, short_by
+):
+    (replica,) = await bed.replicas(hardware=replace(INSTANT, **model))
+    ends = {}
+    # One prefix ends just before a checkpoint, which then lies inside warming's own question.
+    for end in (319, 320, 340, 20):
+        system = f"{end} time"
+        system += " time" * (end - _shared_tokens(bed, system))
+        ends[system] = end
+        await warming.declare(f"p{end}", prefix(system), Kind.PREFIX)
+    progress = await warming.warmed(replica)
+    assert progress.problems == []
+    for system, end in ends.items():
+        usage = (await bed.direct(replica).post(chat("why?", system))).json["usage"]
+        assert (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0) > end - short_by
+
+    def canaries():
+        return sum(b"stoker-canary" in request.body for request in replica.received)
+
+    def warmings():
+        return sum(b"json_object" in request.body for request in replica.received)
+
+    seen = canaries()
+    await until(lambda: canaries() > seen + 1)
+    assert warmings() == 1
+    replica.ranks[0].flush()
+    await until(lambda: warmings() == 2)
+
+
+def _shared_tokens(bed, system):
+    one, other = (served_tokens(bed, system, question) for question in ("why?", "how?"))
+    return len(os.path.commonprefix([one, other])) // 4  # noqa: RUF071
+
+
 async def test_a_new_schema_does_not_have_the_prefixes_tokenized_again(bed, warming):
     (replica,) = await bed.replicas()
     await warming.declare("clerk", prefix(SYSTEM), Kind.PREFIX)
     progress = await warming.warmed(replica)
+    before = len(replica.received)
     await warming.declare("answer", json.dumps(WHY_FIRST))
     await until(lambda: progress.summary == "grammars: 1, prefixes: 1")
-    assert sum(request.path == "/v1/tokenize" for request in replica.received) == 1
+    assert "/v1/tokenize" not in [request.path for request in replica.received][before:]
 
 
 async def test_a_replica_whose_traffic_evicts_everything_is_not_warmed_again(bed):
     (replica,) = await bed.replicas(hardware=replace(INSTANT, cache_tokens=1000))
     async with open_session(None) as session:
         canary = Canary(engine := Engine(session, replica.url), await engine.info())
-        await canary.is_cached()
+        await canary.plant()
         for number in range(4):
             await bed.direct(replica).post(chat(text(number, 400)))
         assert not await canary.was_flushed()
@@ -368,8 +418,8 @@ class TestLearning:
         assert (reply.replica, reply.headers["x-stoker-reason"]) == (gated.url, "cached")
 
 
-def served_tokens(bed, system):
-    return bed.keyer.tokens(bed.keyer.prompts(Shape.CHAT, chat("?", system))[0])
+def served_tokens(bed, system, question="?"):
+    return bed.keyer.tokens(bed.keyer.prompts(Shape.CHAT, chat(question, system))[0])
 
 
 async def _equals(awaitable, wanted):
