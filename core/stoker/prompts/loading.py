@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,24 +76,34 @@ def find_tokenizer(name: str, revision: str | None = None) -> Path:
         return path.parent if path.name == "tokenizer.json" else path
     if not _HUB_ID.fullmatch(name):
         raise StokerError(f"cannot read the tokenizer {name}: no such folder")
-    # Imported here because it adds 15 MiB, which a local tokenizer does not need.
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
     try:
-        # By name, because a Hub mirror may serve a repository's files and not its listing.
-        folder = Path(hf_hub_download(name, "tokenizer.json", revision=revision)).parent
-        for file in _OPTIONAL_FILES:
-            with suppress(EntryNotFoundError):
-                hf_hub_download(name, file, revision=revision)
-        return folder
+        return _download(name, revision)
     except Exception as error:
         raise StokerError(
             f"cannot read the tokenizer {name}: no such folder, and from the Hub: "
             f"{first_line(error)}"
         ) from None
+
+
+def _download(name: str, revision: str | None) -> Path:
+    """By name, because a Hub mirror may serve a repository's files and not its listing."""
+    # Imported here because it adds 15 MiB, which a local tokenizer does not need.
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    fetch = partial(hf_hub_download, name, revision=revision)
+    try:
+        for file in _OPTIONAL_FILES:
+            with suppress(RemoteEntryNotFoundError):
+                fetch(file)
+    except LocalEntryNotFoundError:
+        # The Hub is out of reach. The tokenizer is fetched last, so a cache with it has the rest.
+        with suppress(LocalEntryNotFoundError):
+            return Path(fetch("tokenizer.json", local_files_only=True)).parent
+        raise
+    return Path(fetch("tokenizer.json")).parent
 
 
 def read_tokenizer(folder: Path) -> CompiledTokenizer:
