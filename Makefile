@@ -15,9 +15,8 @@ help: ## List these targets
 run: $(READY) ## Two SGLang replicas behind the router, until Ctrl-C
 	@exec $(BIN)/python -m scripts.demo
 
-test: lint ## Every check; a tier that this host cannot run is skipped, with the reason
-	$(PYTEST) -m "not (long or cluster)"
-	$(IN_CLUSTER) $(PYTEST) -m "cluster and not long"
+test: lint ## Every check; the last line says what did not run on this host, and why
+	@$(BIN)/python -m scripts.tiers
 
 fast: $(READY) ## The tests that need no other program
 	$(PYTEST) -q -m "not (long or slow or engine or redis or process or cluster or browser or prometheus)"

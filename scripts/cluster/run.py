@@ -9,9 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scripts.engines import MODEL, install_engine
+from scripts.engines import install_engine
+from scripts.hosts import cluster_lacks
 from stoker.errors import StokerError
-from stoker.prompts.loading import find_tokenizer
 
 ROOT = Path(__file__).parents[2]
 _IMAGE = ROOT / "build/image"
@@ -47,27 +47,23 @@ def load_images() -> None:
 
 
 def main(command: list[str]) -> int:
+    if lack := cluster_lacks():
+        raise StokerError(lack)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with tempfile.TemporaryDirectory(prefix="stoker-bed-") as state:
         os.environ["BED_STATE"] = state
         try:
-            try:
-                if os.geteuid() or not shutil.which("micromamba"):
-                    raise StokerError("it needs root, Debian 12 and micromamba")
-                # Nothing can be downloaded from inside.
-                install_engine()
-                find_tokenizer(MODEL)
-                bed("up")
-            except StokerError as error:
-                print(f"SKIPPED the cluster tier: {error}", file=sys.stderr)
-                return 1 if os.environ.get("CI") else 0
+            install_engine()  # nothing can be downloaded from inside
+            bed("up")
             build_image()
             load_images()
-            return bed("exec", "env", "HF_HUB_OFFLINE=1", *command, check=False)
+            return bed("exec", *command, check=False)
         finally:
-            if os.geteuid() == 0:
-                bed("down", check=False)
+            bed("down", check=False)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except StokerError as failure:
+        sys.exit(f"stoker: {failure}")

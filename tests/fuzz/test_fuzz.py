@@ -6,7 +6,6 @@ from importlib.util import find_spec
 import pytest
 
 from scripts.generate import ROOT
-from stoker.errors import StokerError
 from stoker_bench.environments import install
 from tests.conftest import unavailable
 
@@ -29,10 +28,7 @@ def test_no_input_breaks_a_parser(target, scale, tmp_path):
 @pytest.fixture(scope="session")
 def schemathesis():
     """It pins another version of jsonschema-rs, so it has an environment of its own."""
-    try:
-        return install("schemathesis", "4.32.5").with_name("schemathesis")
-    except StokerError as error:
-        unavailable(str(error))
+    return install("schemathesis", "4.32.5").with_name("schemathesis")
 
 
 @pytest.mark.timeout(900)

@@ -1,0 +1,50 @@
+"""`make test`: the tiers on this host, then the one in the test cluster, then what did not run."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+from scripts.hosts import cluster_lacks
+
+_REPORT = Path("build/tests.xml")
+_PYTEST = (sys.executable, "-m", "pytest", f"--junitxml={_REPORT}")
+_IN_CLUSTER = (sys.executable, "-m", "scripts.cluster.run")
+
+
+def run_tier(name: str, *command: str) -> tuple[int, list[str]]:
+    """Returns the exit status, and a phrase for each group of tests that did not run."""
+    _REPORT.unlink(missing_ok=True)
+    status = subprocess.run(command).returncode
+    if not _REPORT.exists():
+        return status or 1, [f"{name} (the set-up failed)"]
+    report = ElementTree.parse(_REPORT)
+    reasons = Counter(
+        skip.attrib["message"] for skip in report.iterfind(".//skipped[@type='pytest.skip']")
+    )
+    for error in report.iterfind(".//error"):
+        if "on teardown" not in error.attrib["message"]:
+            reasons["the set-up failed"] += 1
+    return status, [f"{count} test{'s' * (count > 1)} ({why})" for why, count in reasons.items()]
+
+
+def main() -> int:
+    status, not_run = run_tier("the host's tiers", *_PYTEST, "-m", "not (long or cluster)")
+    if status:
+        not_run.append("the cluster tier (an earlier tier failed)")
+    elif lack := cluster_lacks():
+        not_run.append(f"the cluster tier ({lack})")
+        status = 1 if os.environ.get("CI") else 0
+    else:
+        command = *_IN_CLUSTER, *_PYTEST, "-m", "cluster and not long"
+        status, more = run_tier("the cluster tier", *command)
+        not_run += more
+    verdict = "Failed." if status else "Passed."
+    print(verdict, f"Did not run: {'; '.join(not_run)}." if not_run else "Every test ran.")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
