@@ -6,14 +6,16 @@ import signal
 import sys
 import urllib.request
 from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from pydantic import BaseModel, Field
 from rich.console import Console
 
 from scripts.engines import MODEL, has_gpu, install_engine, real_engines
+from scripts.small_tokenizer import write_small_tokenizer
 from stoker.client import AnswerError, Client
 from stoker.errors import StokerError
-from stoker.prompts.loading import find_tokenizer
 from stoker_bench.fleet import simulated_fleet
 from stoker_bench.processes import STOKER, Process, local_opener
 from stoker_sim.server import ReplicaConfig
@@ -44,7 +46,8 @@ def start_replicas(stack: ExitStack) -> list[str]:
         except StokerError as error:
             console.print(str(error), style="yellow")
     console.print("Using two simulated replicas instead. Their answers are filler.", style="yellow")
-    config = ReplicaConfig(MODEL, str(find_tokenizer(MODEL)))
+    folder = Path(stack.enter_context(TemporaryDirectory(prefix="stoker-demo-")))
+    config = ReplicaConfig(MODEL, str(write_small_tokenizer(folder)))
     return stack.enter_context(simulated_fleet([config, config]))
 
 

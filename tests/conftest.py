@@ -1,21 +1,38 @@
 import os
 import shutil
+import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import hypothesis
 import pytest
 import uvloop
 from blockbuster import blockbuster_ctx
 
-from scripts.engines import MODEL, install_engine
-from stoker.errors import StokerError
-from stoker.prompts.loading import find_tokenizer, load_model_files
-from stoker_bench.model import CHAT_TEMPLATE
+from scripts.engines import install_engine
+from scripts.hosts import engine_lacks
+from scripts.small_tokenizer import write_small_tokenizer
+from stoker.prompts.loading import load_model_files
+from stoker_bench.model import CHAT_TEMPLATE, DEFAULT_TOKENIZER
 from stoker_bench.redis_server import RedisServer
 from tests.support import Bed
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+
+SHELL = dict(os.environ)
+
+
+def pytest_configure(config):
+    """Tests do not reach the Hub. They get an offline cache, in which the benchmarks' default
+    tokenizer is the small one. huggingface_hub reads its variables on import, so this is a hook."""
+    cache = tempfile.mkdtemp(prefix="stoker-hub-")
+    config.add_cleanup(lambda: shutil.rmtree(cache))
+    repository, commit = Path(cache, f"models--{DEFAULT_TOKENIZER.replace('/', '--')}"), "0" * 40
+    config.small_tokenizer = write_small_tokenizer(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    os.environ.update(HF_HUB_CACHE=cache, HF_HUB_OFFLINE="1")
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -23,6 +40,7 @@ def pytest_asyncio_loop_factories(config, item):
 
 
 def unavailable(reason):
+    """For what the host lacks, which CI must have. Never for a set-up that was tried and failed."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
@@ -55,11 +73,8 @@ def corpus(folder=os.environ.get("STOKER_CORPUS")):  # noqa: B008
 
 
 @pytest.fixture(scope="session")
-def tokenizer_dir():
-    try:
-        return find_tokenizer(MODEL)
-    except StokerError as error:
-        unavailable(str(error))
+def tokenizer_dir(pytestconfig):
+    return pytestconfig.small_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -74,10 +89,10 @@ def keyer(model_files):
 
 @pytest.fixture(scope="session")
 def engine_dir():
-    try:
+    if lack := engine_lacks():
+        unavailable(lack)
+    with patch.dict(os.environ, SHELL, clear=True):  # the model does come from the Hub
         return install_engine()
-    except StokerError as error:
-        unavailable(str(error))
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ def test_tokenize_prints_ids_however_the_file_was_saved(
     first, *others = map(json.loads, capsys.readouterr().out.splitlines())
     ending = unpack(model_files.encoder.encode("é<|im_end|>\n<|im_start|>assistant\n"))
     assert first[-len(ending) :] == ending
-    assert others == [[[81], [82]], [5, 6]]
+    assert others == [[unpack(model_files.encoder.encode(letter)) for letter in "ab"], [5, 6]]
 
 
 def test_tokenize_names_the_line_at_fault(tmp_path, tokenizer_dir, capsys):

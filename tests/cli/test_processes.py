@@ -86,7 +86,7 @@ async def test_the_wheel_serves_outside_the_checkout(bed, installed, tmp_path, m
     assert "unique" in (tmp_path / "stoker-report.html").read_text()
 
 
-async def test_the_demo_falls_back_to_simulated_replicas_and_leaves_nothing_behind(tokenizer_dir):
+async def test_the_demo_falls_back_to_simulated_replicas_and_leaves_nothing_behind():
     port, admin = free_ports(2)
     env = {"PORT": str(port), "ADMIN_PORT": str(admin), "STOKER_ENGINE_DIR": "/dev/null/engine"}
     with Process("the demo", [sys.executable, "-m", "scripts.demo"], env) as demo:

@@ -1,13 +1,33 @@
 import json
+from functools import cache
 
 import pytest
 
 from scripts.engines import real_engines
+from stoker.prompts.loading import load_model_files
 from stoker_bench.model import CHAT_TEMPLATE
 from stoker_bench.processes import local_opener
 from stoker_sim.ports import free_ports
 
 CACHE_TOKENS = 1200
+load_once = cache(load_model_files)
+
+
+@pytest.fixture
+def tokenizer_dir(request, tokenizer_dir):
+    """A test on real SGLang gets the tokenizer of the real model."""
+    is_real = request.node.get_closest_marker("engine")
+    return request.getfixturevalue("engine_dir") / "model" if is_real else tokenizer_dir
+
+
+@pytest.fixture
+def model_files(tokenizer_dir):
+    return load_once(str(tokenizer_dir))
+
+
+@pytest.fixture
+def keyer(model_files):
+    return model_files.keyer(CHAT_TEMPLATE)
 
 
 @pytest.fixture(scope="session")

@@ -145,5 +145,5 @@ def test_importing_it_loads_none_of_the_server():
     server = {"aiohttp", "uvloop", "redis", "kubernetes", "tokenizers", "jinja2", "zmq"}
     assert not [name for name in loaded if name in server or name.startswith("stoker_")]
     assert {name.split(".")[1] for name in loaded if name.startswith("stoker.")} == {
-        "client", "errors", "settings"
+        "client", "errors", "runtime"
     }  # fmt: skip
