@@ -5,15 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stoker.schemas.compatibility import Break, check
-    from stoker.schemas.findings import Finding, lint
+    from stoker.schemas.finding import Finding
     from stoker.schemas.grammar import Shown, show
+    from stoker.schemas.linting import lint
     from stoker.schemas.sources import load
 from stoker.schemas.modes import Mode
 from stoker.schemas.text import SchemaError
 
 __all__ = ["Break", "Finding", "Mode", "SchemaError", "Shown", "check", "lint", "load", "show"]
 _HOMES = {
-    "Break": "compatibility", "check": "compatibility", "Finding": "findings", "lint": "findings",
+    "Break": "compatibility", "check": "compatibility", "Finding": "finding", "lint": "linting",
     "Shown": "grammar", "show": "grammar", "load": "sources",
 }  # fmt: skip
 

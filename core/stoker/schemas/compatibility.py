@@ -18,6 +18,7 @@ from stoker.schemas.tree import (
     walk,
 )  # fmt: skip
 from stoker.schemas.validation import covers, draft_of, matches, validator
+from stoker.schemas.wrappers import refuse_wrapper
 
 # More steps prove larger schemas compatible, and let one comparison use more CPU.
 _MAX_STEPS = 30_000
@@ -42,6 +43,13 @@ class Break(NamedTuple):
 
 def check(old: Any, new: Any, mode: Mode | str = Mode.BACKWARD) -> Break | None:
     """None when the change is compatible; otherwise where it breaks, or may."""
+    refuse_wrapper(old)
+    refuse_wrapper(new)
+    return first_break(old, new, mode)
+
+
+def first_break(old: Any, new: Any, mode: Mode | str) -> Break | None:
+    """`check`, for stored versions too: release 0.1.0 registered wrappers as they came."""
     mode, before, after = Mode(mode), normalize(old), normalize(new)
     ways = {
         Mode.BACKWARD: (before, after, draft_of(old), draft_of(new), "new", "old"),
@@ -54,9 +62,19 @@ def check(old: Any, new: Any, mode: Mode | str = Mode.BACKWARD) -> Break | None:
         if wide_draft == 4 and narrow_draft > 4 and has_integers:
             return Break("#/$schema", "draft 4 does not take 1.0 for an integer")
         try:
-            path = _Prover(narrow, wide).gap([narrow], wide, "#")
+            prover = _Prover(narrow, wide)
+            path = prover.gap([narrow], wide, "#")
         except (RecursionError, _TooHardError):
             return Break("#", "the schemas differ in too many ways to compare")
+        if name := prover.undeclared.get(path):
+            reason = (
+                f"the {allows} schema allows any value for {name!a:.60}, as for every property "
+                f"that it does not declare, and the {refuses} one does not. The engine writes only "
+                "declared properties, so its own answers are not affected. Once an object has "
+                'additionalProperties: false (in Pydantic, extra="forbid"), optional ones can be '
+                "added to it"
+            )
+            return Break(path, reason)
         if path:
             reason = f"the {refuses} schema may refuse here what the {allows} one allows"
             return Break(path, reason)
@@ -80,6 +98,8 @@ class _Prover:
         self._assumed: dict[tuple[str, ...], None] = {}
         self._gaps: dict[tuple[str, ...], str] = {}
         self._steps = 0
+        #: By the path of a gap: the property that only the wide schema declares.
+        self.undeclared: dict[str, str] = {}
 
     def gap(self, given: list[Any], wanted: Schema, path: str) -> str:
         """The path of what could not be proved, or nothing."""
@@ -158,7 +178,10 @@ class _Prover:
         ):
             known = [schema for node in given for schema in _for_name(node, name)]
             for schema in _for_name(wanted, name):
-                yield self.gap(known, schema, pointer(path, "properties", name))
+                found = self.gap(known, schema, pointer(path, "properties", name))
+                if found and all(each is True for each in known):
+                    self.undeclared[found] = name
+                yield found
         # Other names: each of them matches some of a node's patterns, or is additional there.
         patterns = wanted.get("patternProperties", {})
         for pattern, schema in [

@@ -4,12 +4,21 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from stoker.schemas.defaults import spell_out_defaults
 from stoker.schemas.normal import normalize
-from stoker.schemas.patterns import MAX_BOUND, MAX_REPEATS, largest_bound, refused_part, repeats
+from stoker.schemas.patterns import (
+    MAX_BOUND,
+    MAX_REPEATS,
+    foreign_part,
+    largest_bound,
+    refused_part,
+    repeats,
+)
 from stoker.schemas.references import inline_references, without_unused
 from stoker.schemas.text import Schema, SchemaError, spell
 from stoker.schemas.tree import BOUNDS, Node, pointer, rebuilt, types_of, walk
 from stoker.schemas.validation import draft_of
+from stoker.schemas.wrappers import refuse_wrapper
 
 _REFUSED = frozenset({
     "contains", "dependentRequired", "dependentSchemas", "else", "if", "maxContains",
@@ -33,6 +42,7 @@ class Shown(NamedTuple):
 
 def show(schema: Any, inline: bool = False) -> Shown:
     """`inline` replaces references by what they name, as far as that stays small."""
+    refuse_wrapper(schema)
     relaxed, relaxations = relax(normalize(schema))
     if draft_of(schema) == 4 and any("integer" in types_of(node) for node, _ in walk(relaxed)):
         relaxations["#/$schema"] = "only draft 4 denies that 1.0 is an integer; engines write 1"
@@ -44,7 +54,6 @@ def relax(root: Schema) -> tuple[Node, dict[str, str]]:
     if root is False:
         raise SchemaError("the schema accepts no value")
     relaxations: dict[str, str] = {}
-    counts_items = any("unevaluatedItems" in node for node, _ in walk(root))
 
     def change(node: Any, path: str) -> Schema:
         if node is False and not path.endswith(_MAY_BE_FALSE):
@@ -52,7 +61,7 @@ def relax(root: Schema) -> tuple[Node, dict[str, str]]:
             return True
         if isinstance(node, bool):
             return node
-        node = _respelled(node, counts_items)
+        node = _respelled(node)
         for keyword, reason in list(_refusals(node, path)):
             relaxations[pointer(path, keyword)] = reason
             del node[keyword]
@@ -65,16 +74,19 @@ def relax(root: Schema) -> tuple[Node, dict[str, str]]:
     assert isinstance(relaxed, dict)
     if relaxations:
         _keep_wider(relaxed, relaxations)
-    return without_unused(relaxed), relaxations
+    spell_out_defaults(relaxed := without_unused(relaxed))
+    return relaxed, relaxations
 
 
-def _respelled(node: Node, counts_items: bool) -> Node:
+def _respelled(node: Node) -> Node:
     """A copy with the same meaning, in forms that the engine takes."""
     node = node.copy()
     if node.get("uniqueItems") is False:
         del node["uniqueItems"]
-    if node.get("minItems", 0) > len(node.get("prefixItems", ())) and not counts_items:
-        node.setdefault("items", {})
+    if node.get("maxItems") == 0:
+        node.pop("prefixItems", None)
+    elif node.get("maxItems", math.inf) < len(node.get("prefixItems", ())):
+        node["prefixItems"] = node["prefixItems"][: int(node["maxItems"])]
     if types_of(node) == ["integer"]:
         for keyword in node.keys() & BOUNDS:
             rounds_up = keyword in ("minimum", "exclusiveMaximum")
@@ -129,6 +141,8 @@ def _pattern_refusal(pattern: str) -> str | None:
         return f"the pattern unrolls to more than {MAX_REPEATS:,} repeats"
     if largest_bound(pattern) > MAX_BOUND:
         return f"the engine refuses a repeat bound above {MAX_BOUND} in a pattern"
+    if part := foreign_part(pattern):
+        return f"the engine misreads {part!a:.60} in a pattern"
     part = refused_part(pattern) if pattern else "an empty text"
     return part and f"the engine refuses {part} in a pattern"
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 
 from stoker.schemas.text import SchemaError
 from stoker.schemas.validation import matches
@@ -10,7 +11,9 @@ MAX_REPEATS = 10_000
 #: In a schema's pattern, though not in a bare regex, a larger bound fails a check in xgrammar.
 MAX_BOUND = 128
 _TOKEN = re.compile(
-    r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|\(\?[a-zA-Z-]+[:)]|\{\d+(?:,\d*)?\}|.", re.S
+    r"\\x[\da-fA-F]{2}|\\u[\da-fA-F]{4}|\\u\{\w+\}|\(\?P?<\w+>|\(\?:|"
+    r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|\(\?[a-zA-Z-]+[:)]|\{\d+(?:,\d*)?\}|.",
+    re.S,
 )
 _REFUSED = {
     r"\(\?<[=!]": "a lookbehind",
@@ -19,6 +22,12 @@ _REFUSED = {
     r"\\[bB]": "a word boundary",
     r"\\[pP]|\[(?:\\.|[^\\])*\\[pP].*": "a Unicode class",
 }
+#: Syntax of other dialects, which the validator reads and the engine takes for plain letters.
+_FOREIGN = re.compile(r"\\[AzZGhHKRXQEae]|\[.*(\[:|&&).*|\[\^?\]", re.S)
+_ANY_TEXT = r"[\s\S]*"
+#: What JSON writes as an escape, and what it does not.
+_ESCAPED = '"\\' + "".join(map(chr, range(32)))
+_UNESCAPED = "".join(chr(code) for code in range(32, 127) if chr(code) not in _ESCAPED)
 _EBNF_TEXT = re.compile(r'"(?:\\.|[^"\\\n])*"|\[(?:\\.|[^\]\\\n])*\]|#[^\n]*|\{[\d, ]*\}')
 _EBNF_NAME = r"[A-Za-z_][\w.-]*"
 
@@ -35,6 +44,88 @@ def refused_part(pattern: str) -> str | None:
 
 def has_lookahead(pattern: str) -> bool:
     return any(token in ("(?=", "(?!") for token in _tokens(pattern))
+
+
+def foreign_part(pattern: str) -> str | None:
+    return next(filter(_FOREIGN.fullmatch, _tokens(pattern)), None)
+
+
+def for_engine(pattern: str) -> str:
+    """A schema's pattern, written so that the engine gives it its JSON Schema meaning."""
+    pattern = padded(pattern)
+    if not allows_escapes(pattern):
+        return pattern
+    # One character beyond ASCII, and xgrammar lets `.` or a class write a bare quote.
+    return re.sub(
+        r"\\[ -~]|\\?([\x7f-\uffff])", lambda m: rf"\u{ord(m[1]):04x}" if m[1] else m[0], pattern
+    )
+
+
+def padded(pattern: str) -> str:
+    """JSON Schema looks for a pattern anywhere in a string, and the engine matches all of it."""
+    branches = []
+    for tokens in _branches(list(_tokens(pattern))):
+        text = "".join(tokens)
+        if not (_anchors(tokens, "^") or text.startswith((".*", _ANY_TEXT))):
+            text = _ANY_TEXT + text
+        if not (_anchors(tokens, "$") or tokens[-2:] in ([".", "*"], [_ANY_TEXT[:-1], "*"])):
+            text += _ANY_TEXT
+        branches.append(text)
+    return "|".join(branches)
+
+
+def has_inner_anchor(pattern: str) -> bool:
+    tokens = list(_tokens(pattern))
+    at_ends = sum(_anchors(branch, anchor) for branch in _branches(tokens) for anchor in "^$")
+    return tokens.count("^") + tokens.count("$") > at_ends
+
+
+def _branches(tokens: list[str]) -> list[list[str]]:
+    """The alternatives between the `|` that stand outside all groups."""
+    branches: list[list[str]] = [[]]
+    for token, depth in zip(tokens, _depths(tokens), strict=True):
+        if token == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(token)
+    return branches
+
+
+def _depths(tokens: list[str]) -> list[int]:
+    """How many groups are open after each token."""
+    return list(accumulate((token[0] == "(") - (token == ")") for token in tokens))
+
+
+def _anchors(branch: list[str], anchor: str) -> int:
+    """How many `^` start the branch, or `$` end it. It is 0 unless every way through has one."""
+    edge = branch[:1] if anchor == "^" else branch[-1:]
+    if edge == [anchor]:
+        return 1
+    outside = [-1, *(at for at, depth in enumerate(_depths(branch)) if not depth)]
+    if len(outside) < 2:
+        return 0
+    before, last = outside[:2] if anchor == "^" else outside[-2:]
+    is_repeated = any(token[0] in "?*+{" for token in branch[last + 1 : last + 2])
+    if branch[last] != ")" or is_repeated or branch[before + 1][-1] in "=!":
+        return 0
+    counts = [_anchors(inner, anchor) for inner in _branches(branch[before + 2 : last])]
+    return sum(counts) if all(counts) else 0
+
+
+def allows_escapes(pattern: str) -> bool:
+    """Whether a match may hold a character that JSON writes as an escape."""
+    return any(matches(part, _ESCAPED) for part in _character_sets(pattern))
+
+
+def needs_escapes(pattern: str) -> bool:
+    """Whether the engine may write such a character bare, which breaks the JSON."""
+    parts = [part for part in _character_sets(pattern) if matches(part, _ESCAPED)]
+    is_printable = pattern.isascii() and pattern.isprintable()
+    return any(not is_printable or not matches(part, _UNESCAPED) for part in parts)
+
+
+def _character_sets(pattern: str) -> set[str]:
+    return {token for token in _tokens(pattern) if token[0] in _ESCAPED + ".["}
 
 
 def largest_bound(pattern: str) -> int:

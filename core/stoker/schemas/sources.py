@@ -41,36 +41,55 @@ for _tag, _form in {
 
 def load(source: str | Path) -> Any:
     """`source` is a file, `-` for standard input, or `package.module:Model`."""
+    return only(load_all(source), source)
+
+
+def load_all(source: str | Path) -> list[Any]:
+    """Each document of the source. A file of Kubernetes manifests has several."""
     path = Path(source)
     try:
         if _MODEL.fullmatch(str(source)) and not path.exists():
-            return _from_model(str(source))
+            return [_from_model(str(source))]
         text, suffix = read_text(path), path.suffix.lower()
-        return parse(text) if suffix == ".json" else from_text(text, suffix in (".yaml", ".yml"))
+        return [parse(text)] if suffix == ".json" else _documents(text, suffix in (".yaml", ".yml"))
     except SchemaError as error:
         raise SchemaError(f"{source}: {error}") from None
 
 
 def from_text(text: str, is_yaml: bool = False) -> Any:
     """JSON if it opens like JSON, else YAML."""
+    return only(_documents(text, is_yaml), "the text")
+
+
+def only(documents: list[Any], source: str | Path) -> Any:
+    if len(documents) > 1:
+        raise SchemaError(f"{source} holds {len(documents)} YAML documents, and one is expected")
+    return documents[0] if documents else None
+
+
+def _documents(text: str, is_yaml: bool) -> list[Any]:
     if not is_yaml and text.lstrip()[:1] == "{":
-        return parse(text)
+        return [parse(text)]
     try:
-        document = yaml.load(text, _Loader)
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise SchemaError(f"not valid YAML: {' '.join(str(error).split())}") from None
-    check_document(document)
-    return document
+    for document in documents:
+        check_document(document)
+    return documents
 
 
 def _from_model(name: str) -> Any:
     from pydantic import TypeAdapter
 
+    from stoker.schemas.python_types import schema_of
+
     module, _, attributes = name.partition(":")
     sys.path.insert(0, "")
     try:
         model: Any = reduce(getattr, attributes.split("."), importlib.import_module(module))
-        return TypeAdapter(model).json_schema()
+        check_document(schema := schema_of(TypeAdapter(model)))
+        return schema
     except Exception as error:
         raise SchemaError(f"cannot load the model: {first_line(error)}") from None
     finally:

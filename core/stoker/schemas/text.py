@@ -47,7 +47,11 @@ def check_document(document: Any) -> None:
                 below += [*value, *value.values()]
             elif isinstance(value, list):
                 below += value
-            elif not _is_json(value):
+            elif isinstance(value, str) and not _is_unicode(value):
+                raise SchemaError(
+                    f"{value!a:.60} holds half a surrogate pair, and is not a JSON value"
+                )
+            elif not _is_scalar(value):
                 raise SchemaError(f"{value!a:.60} is not a JSON value")
             if values + len(below) > 8 * MAX_BYTES:  # YAML's aliases multiply
                 raise SchemaError("the schema has too many values")
@@ -57,11 +61,15 @@ def check_document(document: Any) -> None:
     raise _too_deep()
 
 
-def _is_json(value: Any) -> bool:
-    if isinstance(value, str):
-        return value.isascii() or value.encode(errors="ignore").decode() == value
+def _is_unicode(text: str) -> bool:
+    return text.isascii() or text.encode(errors="ignore").decode() == text
+
+
+def _is_scalar(value: Any) -> bool:
     return (
-        value is None or isinstance(value, int) or (type(value) is float and math.isfinite(value))
+        value is None
+        or isinstance(value, str | int)
+        or (type(value) is float and math.isfinite(value))
     )
 
 

@@ -24,6 +24,8 @@ PLAIN = BOUNDS | {
     "maxProperties", "required", "dependentRequired",
 }  # fmt: skip
 ASSERTIONS = APPLICATORS | PLAIN | {"$ref"}
+#: The engine follows the first of these that a node has, and ignores the node's other keywords.
+OVERRIDING = ("$ref", "const", "enum", "anyOf", "oneOf", "allOf")
 
 
 def pointer(path: str, *steps: object) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from stoker.schemas.normal import normalize
 from stoker.schemas.text import SchemaError
+from stoker.schemas.wrappers import refuse_wrapper
 
 
 def tool_union(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -11,6 +12,7 @@ def tool_union(parameters: dict[str, Any]) -> dict[str, Any]:
     choices = []
     for number, (name, schema) in enumerate(parameters.items()):
         try:
+            refuse_wrapper(schema)
             own = normalize(schema)
         except SchemaError as error:
             raise SchemaError(f"the tool {name}: {error}") from None

@@ -11,15 +11,17 @@ from typing import Any
 
 from jsonschema_rs import Validator
 
-from stoker.schemas.compatibility import check
-from stoker.schemas.findings import findings_in
+from stoker.schemas.compatibility import first_break
+from stoker.schemas.differences import differences
 from stoker.schemas.grammar import relax, show
+from stoker.schemas.linting import mistakes
 from stoker.schemas.modes import Kind
 from stoker.schemas.normal import normalize
 from stoker.schemas.patterns import check_ebnf, check_regex
 from stoker.schemas.text import SchemaError, parse, spell
 from stoker.schemas.union import tool_union
 from stoker.schemas.validation import draft_of, first_fault, validator
+from stoker.schemas.wrappers import refuse_wrapper
 
 _MEMORY_BYTES = 2**30
 _MAX_WARNINGS = 50
@@ -29,10 +31,14 @@ def prepare(kind: str, text: str) -> dict[str, Any]:
     if kind != Kind.JSON:
         (check_regex if kind == Kind.REGEX else check_ebnf)(text)
         return {"text": text, "grammar": text, "warnings": []}
-    root = normalize(schema := parse(text))
+    refuse_wrapper(schema := parse(text))
+    root = normalize(schema)
     _validator(kind, text := spell(schema))
     relaxed, relaxations = relax(root)
-    found = [f for f in findings_in(root, relaxed, relaxations) if f.level == "warning"]
+    findings = [*mistakes(schema, root), *differences(root, relaxed, relaxations)]
+    found = [finding for finding in findings if finding.level == "warning"]
+    # It is only advice, but it changes what a model can say, and not everyone runs lint.
+    found += [finding for finding in findings if finding.rule == "no-escapes"]
     warnings = [f"{finding.path}: {finding.message}" for finding in found[:_MAX_WARNINGS]]
     return {"text": text, "grammar": spell(relaxed), "warnings": warnings}
 
@@ -48,7 +54,7 @@ def union(parameters: dict[str, Any]) -> str:
 
 
 def compare(old: str, new: str, mode: str) -> Any:
-    return check(json.loads(old), json.loads(new), mode)
+    return first_break(json.loads(old), json.loads(new), mode)
 
 
 def validate(kind: str, text: str, value: Any) -> Any:

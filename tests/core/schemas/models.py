@@ -16,6 +16,10 @@ class Invoice(BaseModel):
     lines: list[Line] = Field(min_length=1, max_length=2)
 
 
+class Offer(BaseModel):
+    limit: float = float("inf")
+
+
 def closed(**properties):
     return {
         "type": "object",

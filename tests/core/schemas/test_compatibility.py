@@ -2,6 +2,7 @@ import copy
 import random
 
 import pytest
+from pydantic import create_model
 
 from stoker.schemas import SchemaError, check
 from stoker.schemas.tree import walk
@@ -54,6 +55,16 @@ def test_widening_is_backward_compatible_and_narrowing_names_its_path(narrow, wi
     assert check(wide, narrow) == check(wide, narrow, "full")
     assert check(narrow, wide, "full").path == check(wide, narrow).path
     assert check(wide, narrow).path == path
+
+
+def test_an_optional_field_in_an_open_object_is_refused_with_the_reason_and_the_remedy():
+    old = create_model("Order", id=(int, ...)).model_json_schema()
+    new = create_model("Order", id=(int, ...), note=(str | None, None)).model_json_schema()
+    path, reason = check(old, new)
+    assert path.startswith("#/properties/note")
+    assert "old schema allows any value for 'note'" in reason and 'extra="forbid"' in reason
+    strict = {"additionalProperties": False}
+    assert check(old | strict, new | strict) is None
 
 
 def test_reordering_renaming_a_definition_and_rewording_change_nothing():

@@ -139,11 +139,55 @@ def test_a_schema_that_cannot_work_is_refused_with_the_cause(schema, cause):
         ({"allOf": [INTEGER, INTEGER]}, "unenforced", "#/allOf"),
         ({"minimum": 3}, "unenforced", "#/minimum"),
         ({"type": "string", "pattern": "^(a{1,20}b){1,20}$"}, "slow-pattern", "#"),
+        (STRING | {"maxLength": 30}, "no-escapes", "#/maxLength"),
+        (STRING | {"pattern": "^.+$"}, "no-escapes", "#/pattern"),
+        (STRING | {"pattern": '^"a"$'}, "unwritable", "#/pattern"),
+        ({"type": "number", "maximum": 1}, "few-decimals", "#/maximum"),
+        (STRING | {"format": "date"}, "rough-format", "#"),
+        ({"type": "object", "properties": {}}, "undeclared", "#"),
+        ({"type": "integer", "Maximum": 3}, "misspelled", "#/Maximum"),
+        ({"$defs": {"a": INTEGER}}, "accepts-anything", "#"),
+        ({"name": STRING}, "accepts-anything", "#"),
     ],
 )
 def test_each_finding_has_a_path_and_a_remedy(schema, rule, path):
     (finding,) = lint(schema)
     assert (finding.rule, finding.path) == (rule, path) and finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("pattern", "sent"),
+    [
+        ("^https://", r"^https://[\s\S]*"),
+        (r"\S", r"[\s\S]*\S[\s\S]*"),
+        ("^a$|b$", r"^a$|[\s\S]*b$"),
+        ("(^a$)|(^$)", "(^a$)|(^$)"),
+        ("^a.*", "^a.*"),
+        (r"^a\$", r"^a\$[\s\S]*"),
+    ],
+)
+def test_a_pattern_is_padded_where_it_has_no_anchor(pattern, sent):
+    schema = STRING | {"pattern": pattern}
+    assert show(schema) == (json.dumps(STRING | {"pattern": sent}), {})
+    assert ("unanchored" in [finding.rule for finding in lint(schema)]) == (sent != pattern)
+
+
+@pytest.mark.parametrize(
+    ("wrapped", "member"),
+    [
+        ({"name": "a", "strict": True, "schema": INTEGER}, "schema"),
+        ({"type": "json_schema", "json_schema": {"schema": INTEGER}}, "json_schema.schema"),
+        ({"type": "function", "function": {"parameters": INTEGER}}, "function.parameters"),
+        ({"name": "a", "description": "b", "parameters": INTEGER}, "parameters"),
+        ({"name": "a", "input_schema": INTEGER}, "input_schema"),
+        ({"format": {"type": "json_schema", "schema": INTEGER}}, "format.schema"),
+    ],
+)
+def test_a_wrapper_is_refused_with_the_place_of_its_schema(wrapped, member):
+    for use in (show, lint, lambda schema: check(INTEGER, schema)):
+        with pytest.raises(SchemaError, match=f"under `{member}`"):
+            use(wrapped)
+    assert show(wrapped | {"type": "integer", "format": "a"}).text
 
 
 def test_a_careful_schema_has_no_finding():

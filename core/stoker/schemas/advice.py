@@ -1,17 +1,13 @@
-"""Lint: what in a schema the engine will not enforce, and what leads a model astray."""
+"""Advice on schemas that the engine follows well, and that lead a model to poor answers."""
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
 
-from stoker.schemas.grammar import relax
-from stoker.schemas.normal import normalize
-from stoker.schemas.patterns import has_lookahead, repeats
+from stoker.schemas.finding import Finding
+from stoker.schemas.patterns import repeats
 from stoker.schemas.text import Schema
 from stoker.schemas.tree import (
-    ASSERTIONS,
     IN_PLACE,
-    PLAIN,
     Node,
     pointer,
     target,
@@ -31,65 +27,15 @@ _ANSWER = re.compile(
 _WAY_OUT = re.compile(
     r"(other|unknown|unclear|none|n/?a|not[ _]applicable|unsure)(\W.*|_.*)?", re.I
 )
-_CHECKED_LATER = "call /v1/structured, which checks the answer against the whole schema"
 
 
-class Finding(NamedTuple):
-    """One thing that `lint` found: where it is, what is wrong, and what to do about it."""
-
-    rule: str
-    #: A warning means that the engine can write invalid output. Advice is about quality.
-    level: Literal["warning", "advice"]
-    path: str
-    message: str
-    remedy: str
-
-
-def lint(schema: Any) -> list[Finding]:
-    """Paths are those of the text from `show`, where definitions are under `$defs`."""
-    root = normalize(schema)
-    return findings_in(root, *relax(root))
-
-
-def findings_in(root: Schema, relaxed: Node, relaxations: dict[str, str]) -> list[Finding]:
-    found = [
-        Finding("relaxed", "warning", path, f"{reason}, so it is left out", _CHECKED_LATER)
-        for path, reason in relaxations.items()
-    ]
-    found += [finding for node, path in walk(relaxed) for finding in _unenforced(node, path)]
+def advice_on(root: Schema) -> Iterator[Finding]:
     for node, path in walk(root):
-        found += [*_about_values(node, path), *_about_properties(root, node, path)]
+        yield from _about_values(node, path)
+        yield from _about_properties(root, node, path)
     if path := _too_deep(root, root, "#", 0, {}):
         message = f"values nest more than {_DEEP} levels deep, where models lose their place"
-        found.append(Finding("deep", "advice", path, message, "flatten it, or ask in two calls"))
-    return found
-
-
-def _unenforced(node: Node, path: str) -> Iterator[Finding]:
-    def finding(keyword: str, message: str, remedy: str = _CHECKED_LATER) -> Finding:
-        return Finding("unenforced", "warning", pointer(path, keyword), message, remedy)
-
-    if len(node.get("allOf", ())) > 1:
-        yield finding("allOf", "the engine lets any JSON through here", "merge the parts into one")
-    if "oneOf" in node:
-        yield finding(
-            "oneOf", "the engine reads it as anyOf", "make the choices exclude each other"
-        )
-    for keyword in ("$ref", "anyOf", "oneOf", "allOf"):
-        if keyword in node and (others := sorted(node.keys() & ASSERTIONS - {keyword, "type"})):
-            message = f"the engine ignores {', '.join(others)} beside {keyword}"
-            yield finding(keyword, message, "move them inside")
-            return
-    untyped = sorted(node.keys() & PLAIN - {"required"})
-    if untyped and node.keys().isdisjoint({"type", "enum", "const", "properties", "items"}):
-        yield finding(untyped[0], "the engine ignores it where there is no type", "add a type")
-    if has_lookahead(node.get("pattern", "")):
-        yield finding("pattern", "the engine ignores lookaheads")
-    if "object" in types_of(node) or "properties" in node:
-        for name in node.get("required", ()):
-            if name not in node.get("properties", ()):
-                message = f"the engine never writes {name!a:.60}, which is not in properties"
-                yield finding("required", message, "declare it")
+        yield Finding("deep", "advice", path, message, "flatten it, or ask in two calls")
 
 
 def _about_values(node: Node, path: str) -> Iterator[Finding]:
@@ -100,7 +46,8 @@ def _about_values(node: Node, path: str) -> Iterator[Finding]:
     limits = {"maxLength", "pattern", "format", "enum", "const"}
     if "string" in kinds and limits.isdisjoint(node):
         message = "a string with no bound can run on to the token limit"
-        yield Finding("unbounded-string", "advice", path, message, "set maxLength")
+        remedy = "set maxLength, unless the text may need a line break, a quote or a backslash"
+        yield Finding("unbounded-string", "advice", path, message, remedy)
     if "array" in kinds and "maxItems" not in node and node.get("items") is not False:
         message = "an array with no bound can repeat itself to the token limit"
         yield Finding("unbounded-array", "advice", path, message, "set maxItems")
