@@ -13,6 +13,7 @@ from stoker.schemas.modes import Kind, Mode
 from stoker.schemas.text import SchemaError, parse
 from stoker.screening import trial
 
+# For each of the two kinds of work. Two let one slow job delay nobody; each child costs memory.
 _CHILDREN = 2
 _PREPARE_SECONDS = 5
 _VALIDATE_SECONDS = 1
@@ -38,7 +39,9 @@ class Screener:
     def __init__(self, trial_python: str | None = None) -> None:
         self._trial_python = trial_python or (sys.executable if find_spec("xgrammar") else None)
         self._idle: list[Process] = []
-        self._turns = asyncio.Semaphore(_CHILDREN)
+        # Apart, so that answers are never validated behind new schemas, which take far longer.
+        self._preparing = asyncio.Semaphore(_CHILDREN)
+        self._validating = asyncio.Semaphore(_CHILDREN)
         self._one_trial = asyncio.Lock()
 
     async def close(self) -> None:
@@ -48,22 +51,22 @@ class Screener:
     async def prepare(self, kind: Kind, text: str) -> Prepared:
         if kind is Kind.JSON and not self._idle:
             await asyncio.to_thread(parse, text)  # what is too deep need not wait for a child
-        return Prepared(**await self._run(_PREPARE_SECONDS, "prepare", kind, text))
+        return Prepared(**await self._run("prepare", kind, text))
 
     async def as_json(self, json_or_yaml: str) -> str:
-        return str(await self._run(_PREPARE_SECONDS, "as_json", json_or_yaml))
+        return str(await self._run("as_json", json_or_yaml))
 
     async def union(self, parameters: dict[str, Any]) -> str:
-        return str(await self._run(_PREPARE_SECONDS, "union", parameters))
+        return str(await self._run("union", parameters))
 
     async def compare(self, old: str, new: str, mode: Mode) -> list[str] | None:
         """The breaking path and the reason, if there is one."""
-        found: list[str] | None = await self._run(_PREPARE_SECONDS, "compare", old, new, mode)
+        found: list[str] | None = await self._run("compare", old, new, mode)
         return found
 
     async def validate(self, kind: Kind, text: str, value: Any) -> list[str] | None:
         """The failing path and the reason, if there is one."""
-        found: list[str] | None = await self._run(_VALIDATE_SECONDS, "validate", kind, text, value)
+        found: list[str] | None = await self._run("validate", kind, text, value)
         return found
 
     async def try_compiling(self, kind: Kind, grammar: str) -> None:
@@ -85,8 +88,10 @@ class Screener:
         if objection:
             raise SchemaError(f"the engine's compiler refuses it: {objection.strip()}")
 
-    async def _run(self, seconds: float, *job: Any) -> Any:
-        async with self._turns:
+    async def _run(self, *job: Any) -> Any:
+        is_quick = job[0] == "validate"
+        seconds = _VALIDATE_SECONDS if is_quick else _PREPARE_SECONDS
+        async with self._validating if is_quick else self._preparing:
             self._idle = [child for child in self._idle if child.returncode is None]
             is_new = not self._idle
             child = (
@@ -94,14 +99,12 @@ class Screener:
                 if is_new
                 else self._idle.pop()
             )
-            assert child.stdin and child.stdout
+            assert child.stdout
             line = b""
             try:
                 if is_new and not await child.stdout.readline():
                     raise StokerError("the process that checks schemas did not start")
-                child.stdin.write(json.dumps([seconds, *job]).encode() + b"\n")
-                with suppress(ValueError):  # an answer past the limit
-                    line = await child.stdout.readline()
+                line = await _exchange(child, [seconds, *job])
             finally:
                 if line.endswith(b"\n"):
                     self._idle.append(child)
@@ -113,6 +116,16 @@ class Screener:
         if "refused" in answer:
             raise SchemaError(answer["refused"])
         return answer["result"]
+
+
+async def _exchange(child: Process, job: list[Any]) -> bytes:
+    """Sends the job and returns the answer. If the child was stopped, that has no line end."""
+    assert child.stdin and child.stdout
+    child.stdin.write(json.dumps(job).encode() + b"\n")
+    try:
+        return await child.stdout.readline()
+    except ValueError:  # an answer past the limit
+        return b""
 
 
 async def _spawn(*command: str) -> Process:

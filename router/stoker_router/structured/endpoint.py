@@ -2,16 +2,12 @@
 
 import asyncio
 import json
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import orjson
 from pydantic import ValidationError
 
-from stoker.registry.records import RegistryError
 from stoker.registry.service import Registry
 from stoker.schemas.modes import Kind
 from stoker.schemas.text import SchemaError, digest_of, spell
@@ -27,12 +23,12 @@ from stoker_router.proxy.attempt import Attempt
 from stoker_router.proxy.call import Constraint
 from stoker_router.proxy.deliver import stream_through
 from stoker_router.proxy.dispatch import Dispatcher
-from stoker_router.structured.models import Sampling, StructuredRequest, StructuredResponse
+from stoker_router.structured.checker import Checker
+from stoker_router.structured.models import Sampling, StructuredRequest
 from stoker_router.structured.output import Output
 from stoker_router.tenancy.tenant import Tenant
 
 _DEFAULT_TOKENS = 4096
-_PREPARED_BYTES = 8 * 2**20
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _TOOL_PROMPT = 'Choose one of these tools, and answer as {"name": ..., "arguments": ...}.\n'
 
@@ -65,18 +61,16 @@ class Structured:
         dispatcher: Dispatcher,
         metrics: Metrics,
     ) -> None:
-        self._registry = registry
+        self._checker = Checker(registry)
         self._constraints = constraints
         self._intake = intake
         self._dispatcher = dispatcher
         self._metrics = metrics
-        self._prepared: OrderedDict[str, str] = OrderedDict()
-        self._prepared_bytes = 0
 
     async def handle(self, tenant: Tenant, request: Request) -> Response | None:
         tenant.count_request()
         typed = _parsed((await self._intake.parse(request.body)).fields)
-        contract = await self._contract(typed)
+        contract = await self._contract(tenant, typed)
         chat = _chat(typed, contract, self._intake.context_tokens(typed.model, tenant))
         request.headers[b"content-type"] = b"application/json"
         call = await self._intake.call(
@@ -94,7 +88,7 @@ class Structured:
             finally:
                 if attempt:
                     self._dispatcher.close(attempt)
-            data = await self._checked(contract, output)
+            data = await self._checked(tenant, contract, output)
         except RouterError as error:
             if error.code.startswith("output_"):
                 self._metrics.count_output_failure(call.pool.model, constraint.name, error.code)
@@ -104,53 +98,31 @@ class Structured:
                 raise
             request.client.stream(error.event(Shape.CHAT) + b"data: [DONE]\n\n")
             return None
-        answer = StructuredResponse(data=data, reference=contract.reference, usage=output.usage)
-        document = orjson.Fragment(answer.model_dump_json(by_alias=True))
+        answer = {"data": data, "schema": contract.reference, "usage": output.usage}
+        document = orjson.Fragment(msgspec.json.encode(answer))
         if not request.client.is_streaming:
             return json_response(document, headers=attempt.routing_headers)
         request.client.stream(b"data: %b\n\ndata: [DONE]\n\n" % orjson.dumps(document))
         return None
 
-    async def _contract(self, typed: StructuredRequest) -> Contract:
+    async def _contract(self, tenant: Tenant, typed: StructuredRequest) -> Contract:
         if typed.reference is not None:
             reference, version = await self._constraints.resolve(typed.reference)
             name = reference.partition("@")[0]
             return Contract(reference, version.kind, version.engine_text, version.text, name)
-        screener = self._registry.screener
         if typed.tools:
             self._constraints.check_inline_allowed()
             tools = {t.function.name: t.function.parameters or _NO_ARGUMENTS for t in typed.tools}
-            grammar = await self._once(spell(["tools", tools]), partial(screener.union, tools))
+            grammar = await self._checker.grammar_of_tools(tenant.identity, tools)
             return Contract(self._count_inline(grammar), Kind.JSON, grammar, tools)
-
-        async def prepare() -> str:
-            return (await screener.prepare(Kind.JSON, text)).grammar
-
         digest = self._count_inline(text := spell(typed.response_schema))
-        return Contract(digest, Kind.JSON, await self._once(text, prepare), text)
+        grammar = await self._checker.grammar_of_schema(tenant.identity, text)
+        return Contract(digest, Kind.JSON, grammar, text)
 
     def _count_inline(self, schema: str) -> str:
         return self._constraints.inline(Grammar.of(Kind.JSON, schema)).digest
 
-    async def _once(self, text: str, prepare: Callable[[], Awaitable[str]]) -> str:
-        if (grammar := self._prepared.get(digest := digest_of(text))) is not None:
-            self._prepared.move_to_end(digest)
-            return grammar
-        try:
-            self._registry.check_size(len(text))
-            grammar = await prepare()
-        except RegistryError as error:
-            raise RouterError.of(error) from None
-        except SchemaError as error:
-            raise RouterError(422, "invalid_schema", str(error)) from None
-        if digest not in self._prepared:
-            self._prepared[digest] = grammar
-            self._prepared_bytes += len(grammar) + 256
-        while self._prepared_bytes > _PREPARED_BYTES:
-            self._prepared_bytes -= len(self._prepared.popitem(last=False)[1]) + 256
-        return grammar
-
-    async def _checked(self, contract: Contract, output: Output) -> Any:
+    async def _checked(self, tenant: Tenant, contract: Contract, output: Output) -> Any:
         data = value = output.value(contract.kind is Kind.JSON)
         original, base = contract.original, ""
         if isinstance(original, dict):
@@ -162,18 +134,22 @@ class Structured:
         if contract.kind is Kind.EBNF:
             return data  # only the engine can read the grammar, and it has reached its end
         try:
-            fault = await self._registry.screener.validate(contract.kind, original, value)
+            fault = await self._checker.validate(tenant.identity, contract.kind, original, value)
         except SchemaError as error:
             raise output.fault("output_unchecked", f"the answer: {error}") from None
         if fault:
             path = base + fault[0]
             raise output.fault("output_invalid", f"at {path or 'the top'}: {fault[1]}", path=path)
-        return data
+        return output.exact_value() if contract.kind is Kind.JSON else data
 
 
 def _parsed(fields: dict[str, Any]) -> StructuredRequest:
     try:
+        msgspec.json.encode(fields)
         return StructuredRequest.model_validate(fields)
+    except UnicodeEncodeError:
+        problem = "the request holds half a surrogate pair, as of an emoji cut in two"
+        raise RouterError(400, "invalid_request", problem) from None
     except ValidationError as error:
         first = error.errors()[0]
         words = ".".join(map(str, first["loc"]))[:200], first["msg"].removeprefix("Value error, ")

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from stoker.schemas.text import SchemaError, check_document
 from stoker_router.http.errors import RouterError
 
@@ -50,6 +52,10 @@ class Output:
         except (ValueError, RecursionError, SchemaError) as error:
             raise self.fault("output_not_json", f"the answer is not usable JSON: {error}") from None
         return value
+
+    def exact_value(self) -> Any:
+        """The JSON value for msgspec to write, with each number's digits as the model gave them."""
+        return json.loads(self.text, strict=False, parse_float=msgspec.Raw)
 
     def fault(self, code: str, message: str, **details: Any) -> RouterError:
         return RouterError(422, code, message, output=self.text, usage=self.usage, **details)

@@ -171,6 +171,38 @@ async def test_bad_typed_requests_are_refused_with_their_cause(fleet):
     assert inference(replica) == []
 
 
+async def test_half_a_surrogate_pair_is_refused_by_name_wherever_it_stands(fleet):
+    served, _ = fleet
+    half, good = "a\ud83d", {"prompt": "a", "schema": "tags"}
+    typed = [good | {name: half} for name in ("prompt", "schema", "model", "user", half)]
+    typed += [
+        {"prompt": "a", "response_schema": {"title": half}},
+        {"prompt": "a", "tools": [{"function": {"name": half}}]},
+    ]
+    pushes = [{"title": half}, {half: 1}, {"$ref": half}, {"messages": [{"role": half}]}]
+    replies = [await served.post(json.dumps(body).encode(), TYPED) for body in typed]
+    for path in ("/v1/schemas/a", "/v1/prefixes/a"):
+        replies += [await served.admin.post(json.dumps(body).encode(), path) for body in pushes]
+    assert [reply.status for reply in replies] == [400] * 7 + [422] * 8
+    assert all("surrogate" in reply.json["error"]["message"] for reply in replies)
+    for name in (half, f"tags@{half}"):
+        assert (await served.post(json.dumps(chat(**by_name(name))).encode())).status in (404, 422)
+    export = json.dumps({"format": 1, "records": {half: {}}}).encode()
+    assert (await served.admin.post(export, "/v1/import")).status == 422
+
+
+async def test_a_wrapped_schema_is_refused_by_every_path(fleet):
+    served, _ = fleet
+    wrapped = {"name": "tags", "strict": True, "schema": TAGS}
+    tools = [{"function": {"name": "a", "parameters": wrapped}}]
+    for reply in (
+        await served.admin.post(wrapped, "/v1/schemas/tags"),
+        await served.post({"prompt": "a", "response_schema": wrapped}, TYPED),
+        await served.post({"prompt": "a", "tools": tools}, TYPED),
+    ):
+        assert reply.status == 422 and "under `schema`" in reply.json["error"]["message"]
+
+
 @pytest.mark.slow
 async def test_a_pattern_that_backtracks_stalls_nothing(fleet):
     served, replica = fleet
