@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from enum import StrEnum
 from typing import Any, TypeVar
 
 import orjson
@@ -12,7 +11,7 @@ from stoker.registry.service import Registry, trimmed
 from stoker.schemas.modes import Kind, Mode
 from stoker.schemas.text import SchemaError
 
-E = TypeVar("E", bound=StrEnum)
+E = TypeVar("E", bound=str)
 
 
 async def answer(
@@ -38,17 +37,29 @@ async def _route(
             return 200, _summary(name, copy.records[key_of(collection, name)])
         case "GET", [("schemas" | "prefixes") as collection, name, wanted]:
             return 200, _whole(name, await registry.get(collection, name, wanted))
-        case "POST", [("schemas" | "prefixes") as collection, name]:
+        # A route of its own, since an older router would ignore a parameter and register.
+        case "POST", [("schemas" | "prefixes") as collection, name, *rest] if rest in (
+            [],
+            ["dry-run"],
+        ):
             registry.check_size(len(body))
             kind = _choice(query, "kind", [Kind.JSON, Kind.REGEX, Kind.EBNF]) or Kind.JSON
             kind = Kind.PREFIX if collection == "prefixes" else kind
             mode = _choice(query, "compatibility", list(Mode))
             text = trimmed(kind, _text(body))
-            version, is_new = await registry.register(collection, name, kind, text, mode)
-            return 201 if is_new else 200, _head(name, version)
+            force = _choice(query, "force", ["true", "false"]) == "true"
+            version, is_new, warnings = await registry.register(
+                collection, name, kind, text, mode, force=force, dry_run=bool(rest)
+            )
+            document = _head(name, version) | {"warnings": warnings}
+            if rest:
+                return 200, document | {"dry_run": True, "new": is_new}
+            return 201 if is_new else 200, document
         case "POST", [("schemas" | "prefixes") as collection, name, wanted, "deprecate"]:
             await registry.deprecate(collection, name, wanted)
             return 200, _summary(name, copy.records[key_of(collection, name)])
+        case "POST", [("schemas" | "prefixes") as collection, *parts] if parts:
+            key_of(collection, "/".join(parts))  # refuses the name, for its slash
         case "DELETE", [("schemas" | "prefixes") as collection, name, wanted]:
             await registry.delete(collection, name, wanted)
             return 200, _summary(name, copy.records[key_of(collection, name)])

@@ -47,6 +47,10 @@ class Copy:
             if k.startswith(start)
         )
 
+    def stored_keys(self) -> list[str]:
+        """The keys of `records` that the store holds, and those that cannot be read."""
+        return sorted(self._stored)
+
     def unreadable(self, key: str) -> str | None:
         """Why what is stored under this key cannot be read, and so will not be overwritten."""
         try:

@@ -57,6 +57,8 @@ class FolderStore:
                 for entry in entries:
                     if entry.name.endswith(".json") and not entry.name.startswith("."):
                         name = re.sub(r"\+(.)", lambda match: match[1].upper(), entry.name[:-5])
+                        # A stray file's name may not be UTF-8, and it is shown in errors.
+                        name = name.encode(errors="replace").decode()
                         facts = entry.stat()
                         files[f"{folder.name}/{name}"] = (
                             facts.st_ino,
@@ -97,7 +99,7 @@ class FolderStore:
         try:
             return read_text(self._path(key)).encode() or b" "
         except StokerError as error:
-            return str(error).encode() if self._path(key).exists() else b""
+            return str(error).encode(errors="replace") if self._path(key).exists() else b""
 
     def _path(self, key: str) -> Path:
         # `Invoice` is kept as `+invoice`, since some file systems ignore letter case.

@@ -104,7 +104,9 @@ def find(record: Record, name: str, wanted: str) -> Version:
         named = (v for v in record.versions if wanted in (str(v.version), v.digest))
         found = sorted(named, key=lambda version: version.state != "deleted")
     if not found:
-        raise RegistryError(404, "schema_not_found", f"{name}@{wanted[:80]} is not registered")
+        raise RegistryError(
+            404, "schema_not_found", f"{name}@{ascii(wanted)[1:-1]:.80} is not registered"
+        )
     if found[-1].state == "deleted":
         raise RegistryError(410, "schema_deleted", f"{name}@{wanted} has been deleted")
     return found[-1]

@@ -1,28 +1,38 @@
 """The registry's operations: register, look up, deprecate, delete, export and import."""
 
-import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
-import msgspec
 from msgspec.structs import replace
 
 from stoker.registry import records
 from stoker.registry.copy import Copy
+from stoker.registry.exports import read_export, write_export
 from stoker.registry.folder_store import FolderStore, default_folder
-from stoker.registry.records import EMPTY, FORMAT, Record, RegistryError, Version, find, key_of
+from stoker.registry.prefixes import checked_prefix
+from stoker.registry.records import EMPTY, Record, RegistryError, Version, find, key_of
 from stoker.registry.redis_store import RedisStore
 from stoker.registry.store import Store
 from stoker.runtime.redis import connect
 from stoker.schemas.modes import Kind, Mode
-from stoker.schemas.text import MAX_BYTES, SchemaError, digest_of, parse, spell
-from stoker.screening.screener import Prepared, Screener
+from stoker.schemas.text import MAX_BYTES, digest_of
+from stoker.screening.screener import Screener
+
+_HOW_TO_FORCE = "to register this one version anyway, force it (--force, or force=true)"
+_OLDER_GRAMMAR = (
+    "another release registered this version, and the engine still gets the text that it made; "
+    "for this release's text, change the description and push again"
+)
 
 
-class Export(msgspec.Struct):
-    format: int
-    records: dict[str, msgspec.Raw]
+class Pushed(NamedTuple):
+    """The result of registering a text."""
+
+    version: Version
+    is_new: bool
+    #: About the text, and about compatibility checks that were changed or left out.
+    warnings: list[str]
 
 
 class Registry:
@@ -71,40 +81,56 @@ class Registry:
 
     async def screened(self, kind: Kind, text: str) -> Version:
         """What would be stored, with no number yet. Raises `SchemaError`."""
-        prepared = _prefix(text) if kind is Kind.PREFIX else await self.screener.prepare(kind, text)
+        if kind is Kind.PREFIX:
+            return Version(0, kind, digest_of(text := checked_prefix(text)), text)
+        prepared = await self.screener.prepare(kind, text)
         grammar = None if prepared.grammar == prepared.text else prepared.grammar
         digest = digest_of(prepared.text)
         return Version(0, kind, digest, prepared.text, grammar, (*prepared.warnings,))
 
     async def register(
-        self, collection: str, name: str, kind: Kind, text: str, mode: Mode | None = None
-    ) -> tuple[Version, bool]:
-        """The version, and whether it is new. `mode` holds for this name from now on."""
+        self,
+        collection: str,
+        name: str,
+        kind: Kind,
+        text: str,
+        mode: Mode | None = None,
+        *,
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> Pushed:
+        """`mode` holds for this name from now on. `force` lets this one version break it."""
         key = key_of(collection, name)
         new = await self.screened(kind, text)
-        is_new = False
-        #: The digests that it is known to be compatible with, and None once it has compiled.
-        passed: set[tuple[str, Mode] | None] = {None} if kind is Kind.PREFIX else set()
+        before = after = EMPTY
+        # `add` runs again when another writer came first, and these spare it the slow checks.
+        compared: set[tuple[str, Mode]] = set()
+        needs_trial = kind is not Kind.PREFIX
 
         async def add() -> Mapping[str, Record]:
-            nonlocal is_new
-            record = self._record(key)
-            record = replace(record, compatibility=mode or record.compatibility)
-            if is_new := not any((v.kind, v.digest) == (kind, new.digest) for v in record.live):
-                if (
-                    record.live
-                    and (pair := (record.live[-1].digest, record.compatibility)) not in passed
-                ):
-                    await self.check_follows(name, record.live[-1], new, record.compatibility)
-                    passed.add(pair)
-                if None not in passed:
-                    await self.screener.try_compiling(kind, new.engine_text)
-                    passed.add(None)
-                record = records.with_version(record, new)
-            return {key: record}
+            nonlocal before, after, needs_trial
+            before = self._record(key)
+            after = replace(before, compatibility=mode or before.compatibility)
+            if any((version.kind, version.digest) == (kind, new.digest) for version in after.live):
+                return {key: after}
+            for last in () if force else after.live[-1:]:
+                if (last.digest, after.compatibility) not in compared:
+                    await self.check_follows(name, last, new, after.compatibility, _HOW_TO_FORCE)
+                    compared.add((last.digest, after.compatibility))
+            if needs_trial:
+                await self.screener.try_compiling(kind, new.engine_text)
+                needs_trial = False
+            after = records.with_version(after, new)
+            return {key: after}
 
-        await self._update(add)
-        return find(self._record(key), name, new.digest), is_new
+        await self._update(add, dry_run)
+        version, is_new = find(after, name, new.digest), after.versions != before.versions
+        is_waived = force or after.compatibility is Mode.NONE
+        is_unchecked = is_new and is_waived and bool(before.live) and kind is not Kind.PREFIX
+        warnings = [*new.warnings, *_notices(name, before, after, is_unchecked)]
+        if version.kind is kind and version.engine_text != new.engine_text:
+            warnings.append(_OLDER_GRAMMAR)
+        return Pushed(version, is_new, warnings)
 
     async def deprecate(self, collection: str, name: str, wanted: str) -> None:
         key = key_of(collection, name)
@@ -136,17 +162,16 @@ class Registry:
         await self._change(_quarantine_key(digest), cleared)
 
     async def export(self) -> bytes:
-        await self.copy.sync()
-        kept = {
-            key: replace(record, owner=None)
-            for key, record in sorted(self.copy.records.items())
-            if not key.startswith("quarantine/")
-        }
-        return msgspec.json.format(msgspec.json.encode({"format": FORMAT, "records": kept})) + b"\n"
+        """All that is stored, in a form that `import_` takes, or an error."""
+        await self.copy.sync(whole=True)
+        for key in self.copy.stored_keys():
+            if not key.startswith("quarantine/") and (problem := self.copy.unreadable(key)):
+                raise RegistryError(409, "unreadable_record", f"cannot export: {problem}")
+        return write_export(self.copy.records)
 
     async def import_(self, text: str) -> int:
         """Adds what is missing, or nothing if a version clashes. Returns the number of names."""
-        incoming = _exported(text)
+        incoming = read_export(text)
 
         async def add() -> Mapping[str, Record]:
             for key, record in incoming.items():
@@ -168,7 +193,9 @@ class Registry:
 
         await self._update(changed)
 
-    async def _update(self, change: Callable[[], Awaitable[Mapping[str, Record]]]) -> None:
+    async def _update(
+        self, change: Callable[[], Awaitable[Mapping[str, Record]]], dry_run: bool = False
+    ) -> None:
         async def sparing_what_is_declared() -> Mapping[str, Record]:
             changed = dict(await change())
             for key, new in list(changed.items()):
@@ -177,11 +204,19 @@ class Registry:
                         problem = f"{key} is declared by the SchemaRegistry {old.owner}"
                         raise RegistryError(409, "declared", f"{problem}; change it there")
                     del changed[key]
-            return changed
+            return {} if dry_run else changed
 
         await self.copy.update(sparing_what_is_declared)
 
-    async def check_follows(self, name: str, old: Version, new: Version, mode: Mode) -> None:
+    async def check_follows(
+        self,
+        name: str,
+        old: Version,
+        new: Version,
+        mode: Mode,
+        remedy: str = "the mode none allows it",
+    ) -> None:
+        """Raises `RegistryError` unless `new` may come after `old` under this mode."""
         if mode is Mode.NONE or new.kind is Kind.PREFIX:
             return
         found: list[str] | None = ["#", "only JSON Schemas can be compared"]
@@ -190,12 +225,12 @@ class Registry:
         if found:
             path, reason = found
             problem = f"not {mode} compatible with {name}@{old.version} at {path}: {reason}"
-            raise RegistryError(409, "incompatible", f"{problem}; the mode none allows it", path)
+            raise RegistryError(409, "incompatible", f"{problem}; {remedy}", path)
 
 
 def trimmed(kind: Kind, text: str) -> str:
     """Without what an editor adds. Spaces at the ends of a regex are part of it."""
-    text = text.replace("\r\n", "\n")
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     return text.strip("\n") if kind is Kind.REGEX else text.strip()
 
 
@@ -203,47 +238,13 @@ def _quarantine_key(digest: str) -> str:
     return f"quarantine/{digest.removeprefix('sha256:')}"
 
 
-def _prefix(text: str) -> Prepared:
-    prefix = parse(text)
-    messages = prefix.get("messages") if isinstance(prefix, dict) else None
-    if (
-        not messages
-        or not isinstance(messages, list)
-        or not all(isinstance(m, dict) and "role" in m for m in messages)
-    ):
-        raise SchemaError("a prefix is an object whose `messages` each have a role")
-    if unknown := prefix.keys() - {"messages", "tools", "model", "chat_template_kwargs"}:
-        raise SchemaError(f"a prefix has no field {min(unknown)!a:.60}")
-    if not isinstance(prefix.get("tools", []), list) or not isinstance(
-        prefix.get("model", ""), str
-    ):
-        raise SchemaError("a prefix's `tools` is a list, and its `model` a string")
-    return Prepared(text := spell(prefix), text, [])
-
-
-def _exported(text: str) -> dict[str, Record]:
-    try:
-        export = msgspec.json.decode(text, type=Export)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise RegistryError(422, "invalid_export", f"not an export: {error}") from None
-    if export.format != FORMAT:
-        problem = f"the export has format {export.format}, and this release reads {FORMAT}"
-        raise RegistryError(422, "invalid_export", problem)
-    found = {}
-    for key, raw in export.records.items():
-        collection, _, name = key.partition("/")
-        found[key_of(collection, name)] = record = records.decode(key, bytes(raw))
-        for version in record.live:
-            try:
-                if version.kind is Kind.JSON and version.grammar:
-                    json.loads(version.grammar)
-                if version.kind is Kind.PREFIX:
-                    _prefix(version.text)
-                is_whole = digest_of(version.text) == version.digest
-            except (ValueError, RecursionError, SchemaError):
-                is_whole = False
-            if not is_whole:
-                raise RegistryError(
-                    422, "invalid_export", f"{key}@{version.version} has been altered"
-                )
-    return found
+def _notices(name: str, before: Record, after: Record, is_unchecked: bool) -> list[str]:
+    """What the author of a push should know about compatibility checks."""
+    mode = after.compatibility
+    if mode is not before.compatibility:
+        notice = f"the compatibility of {name} is now {mode}, for all later versions too"
+        return [notice + "; to let only one version through, force it" * (mode is Mode.NONE)]
+    if not is_unchecked:
+        return []
+    why = f"the compatibility of {name} is none" if mode is Mode.NONE else "it was forced"
+    return [f"this version was not compared with the one before it: {why}"]

@@ -13,6 +13,7 @@ from stoker.registry.api import answer
 from stoker.registry.records import RegistryError
 from stoker.registry.service import Registry
 from stoker.runtime.tasks import Tasks
+from stoker.schemas.text import digest_of
 from stoker.screening.screener import Screener
 from stoker_bench.processes import Process
 from stoker_bench.redis_server import RedisServer
@@ -85,6 +86,44 @@ async def test_versions_are_numbered_immutable_and_checked(opener, place):
         ]
     assert (await other("GET", "schemas/a/latest"))["version"] == 3
     assert [entry["name"] for entry in (await other("GET", "schemas"))["data"]] == ["A", "a"]
+
+
+async def test_one_version_can_be_forced_or_tried_and_a_new_mode_is_announced(opener, tmp_path):
+    client = await opener(folder=tmp_path)
+    await client.push("a", INTEGER)
+    export = await client.registry.export()
+    assert "force" in (await client.push("a/dry-run", STRING))["message"]
+    tried = await client.push("a/dry-run", STRING, compatibility="none")
+    assert (tried["status"], tried["version"], tried["new"]) == (200, 2, True)
+    assert await client.registry.export() == export
+    forced = await client.push("a", STRING, force="true")
+    assert forced["version"] == 2 and "it was forced" in forced["warnings"][0]
+    assert (await client.push("a", {"type": "null"}))["status"] == 409
+    switched = await client.push("a", {"type": "null"}, compatibility="none")
+    assert "now none, for all later versions" in switched["warnings"][0]
+    assert "not compared" in (await client.push("a", {"type": "boolean"}))["warnings"][0]
+
+
+async def test_versions_of_the_first_release_keep_their_numbers_digests_and_texts(opener, tmp_path):
+    link, wrapped = STRING | {"pattern": "^https://"}, {"name": "a", "schema": STRING}
+    texts = {"link": json.dumps(link), "wrapped": json.dumps(wrapped)}
+    versions = {
+        name: {"version": 1, "kind": "json", "digest": digest_of(text), "text": text}
+        for name, text in texts.items()
+    }
+    records = {
+        f"schemas/{name}": {"format": 1, "revision": 1, "versions": [version]}
+        for name, version in versions.items()
+    }
+    client = await opener(folder=tmp_path)
+    await client("POST", "import", {"format": 1, "records": records})
+    again = await client.push("link", link)
+    assert (again["status"], again["version"]) == (200, 1)
+    assert "another release" in again["warnings"][-1]
+    assert (await client("GET", "schemas/link/1"))["schema"] == link
+    assert json.loads(await client.registry.export())["records"] == records
+    assert "wrapped@1" in (await client.push("wrapped", STRING))["message"]
+    assert (await client.push("wrapped", STRING, force="true"))["version"] == 2
 
 
 async def test_a_delete_needs_a_deprecation_and_leaves_its_number_taken(opener, place):

@@ -1,0 +1,22 @@
+"""What a named prefix must look like."""
+
+from stoker.schemas.text import SchemaError, parse, spell
+
+
+def checked_prefix(text: str) -> str:
+    """The prefix as it is stored. Raises `SchemaError`."""
+    prefix = parse(text)
+    messages = prefix.get("messages") if isinstance(prefix, dict) else None
+    if (
+        not messages
+        or not isinstance(messages, list)
+        or not all(isinstance(m, dict) and "role" in m for m in messages)
+    ):
+        raise SchemaError("a prefix is an object whose `messages` each have a role")
+    if unknown := prefix.keys() - {"messages", "tools", "model", "chat_template_kwargs"}:
+        raise SchemaError(f"a prefix has no field {min(unknown)!a:.60}")
+    if not isinstance(prefix.get("tools", []), list) or not isinstance(
+        prefix.get("model", ""), str
+    ):
+        raise SchemaError("a prefix's `tools` is a list, and its `model` a string")
+    return spell(prefix)
