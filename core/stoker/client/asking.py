@@ -1,12 +1,12 @@
 """Builds a typed request, and the follow-ups that correct a rejected answer. It does no I/O."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import httpx2
 from pydantic import ValidationError
 
+from stoker.client.digits import as_text
 from stoker.client.errors import AnswerError, document_in
 from stoker.errors import StokerError
 
@@ -27,10 +27,10 @@ class Question(Generic[T]):
         prompt: str | None,
         messages: Messages | None,
         fields: Mapping[str, Any],
-        read: Callable[[str], T],
+        read: Callable[[Any], T],
         retries: int,
     ) -> None:
-        """`read` takes JSON, and raises Pydantic's `ValidationError`."""
+        """`read` takes the answer's `data`, and raises Pydantic's `ValidationError`."""
         if prompt is None and not messages:
             raise StokerError("give a prompt, messages, or both")
         if not 0 <= retries <= MAX_RETRIES:
@@ -64,13 +64,11 @@ class Question(Generic[T]):
             return []
 
     def _validated(self, data: Any) -> T:
-        # As JSON, so that a strict model takes a date or a tuple in the form that JSON has for it.
-        text = json.dumps(data, ensure_ascii=False)
         try:
-            return self._read(text)
+            return self._read(data)
         except ValidationError as error:
             problems = (
                 f"{'.'.join(map(str, each['loc'])) or 'the answer'}: {each['msg']}"
                 for each in error.errors()[:_MAX_PROBLEMS_QUOTED]
             )
-            raise AnswerError("output_rejected", "; ".join(problems), text) from error
+            raise AnswerError("output_rejected", "; ".join(problems), as_text(data)) from error

@@ -1,5 +1,6 @@
 """The two clients. They differ only in how they wait."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,11 +11,13 @@ import httpx2
 from pydantic import TypeAdapter
 
 from stoker.client.asking import Messages, Question
+from stoker.client.digits import ExactReader
 from stoker.client.errors import RequestError
 from stoker.client.registering import Registered
 from stoker.client.tools import Toolbox, ToolCall
 from stoker.errors import StokerError
 from stoker.runtime.settings import check_keys
+from stoker.schemas.python_types import schema_of
 
 T = TypeVar("T")
 Functions = Sequence[Callable[..., Any]]
@@ -51,29 +54,32 @@ class _Requests:
 
     def _typed(
         self, kind: type[T], schema: str | None
-    ) -> tuple[dict[str, Any], Callable[[str], T]]:
+    ) -> tuple[dict[str, Any], Callable[[Any], T]]:
         adapter = TypeAdapter(kind)
-        contract = {"schema": schema} if schema else {"response_schema": adapter.json_schema()}
-        return self._defaults | contract, adapter.validate_json
+        contract = {"schema": schema} if schema else {"response_schema": schema_of(adapter)}
+        return self._defaults | contract, ExactReader(adapter).read
 
-    def _tools(self, functions: Functions) -> tuple[dict[str, Any], Callable[[str], ToolCall]]:
+    def _tools(self, functions: Functions) -> tuple[dict[str, Any], Callable[[Any], ToolCall]]:
         toolbox = Toolbox(functions)
         return self._defaults | {"tools": toolbox.described()}, toolbox.call_in
 
     def _asking(self, question: Question[Any]) -> dict[str, Any]:
-        return {"url": f"{self._url}/v1/structured", "json": question.body, "headers": self._key}
+        return _json_request(f"{self._url}/v1/structured", question.body, self._key)
 
-    def _schema(self, name: str, kind: Any, compatibility: str | None) -> dict[str, Any]:
-        schema = dict(kind) if isinstance(kind, Mapping) else TypeAdapter(kind).json_schema()
+    def _schema(
+        self, name: str, kind: Any, compatibility: str | None, force: bool
+    ) -> dict[str, Any]:
+        schema = dict(kind) if isinstance(kind, Mapping) else schema_of(TypeAdapter(kind))
         query = {"compatibility": compatibility} if compatibility else {}
+        query |= {"force": "true"} if force else {}
         return self._registering("schemas", name, schema) | {"params": query}
 
     def _prefix(self, name: str, messages: Messages) -> dict[str, Any]:
         return self._registering("prefixes", name, {"messages": [*map(dict, messages)]})
 
     def _registering(self, collection: str, name: str, document: Any) -> dict[str, Any]:
-        url = f"{self._admin}/v1/{collection}/{quote(name, safe='')}"
-        return {"url": url, "json": document, "headers": self._token}
+        url = f"{self._admin}/v1/{collection}/{quote(name, safe='', errors='replace')}"
+        return _json_request(url, document, self._token)
 
 
 class Client(_Requests):
@@ -114,9 +120,14 @@ class Client(_Requests):
         fields, read = self._tools(functions)
         return self._ask(Question(prompt, messages, fields | sampling, read, retries))
 
-    def register_schema(self, name: str, kind: Any, compatibility: str | None = None) -> Registered:
-        """`kind` is a type or a JSON Schema. Registering the same again changes nothing."""
-        return Registered._of(self._post(self._schema(name, kind, compatibility)))
+    def register_schema(
+        self, name: str, kind: Any, compatibility: str | None = None, *, force: bool = False
+    ) -> Registered:
+        """`kind` is a type or a JSON Schema. Registering the same again changes nothing.
+
+        `compatibility` holds for this name from now on. `force` lets this one version break it.
+        """
+        return Registered._of(self._post(self._schema(name, kind, compatibility, force)))
 
     def register_prefix(self, name: str, messages: Messages) -> Registered:
         """Messages that many requests begin with, for replicas to be warmed with."""
@@ -173,9 +184,9 @@ class AsyncClient(_Requests):
         return await self._ask(Question(prompt, messages, fields | sampling, read, retries))
 
     async def register_schema(
-        self, name: str, kind: Any, compatibility: str | None = None
+        self, name: str, kind: Any, compatibility: str | None = None, *, force: bool = False
     ) -> Registered:
-        return Registered._of(await self._post(self._schema(name, kind, compatibility)))
+        return Registered._of(await self._post(self._schema(name, kind, compatibility, force)))
 
     async def register_prefix(self, name: str, messages: Messages) -> Registered:
         return Registered._of(await self._post(self._prefix(name, messages)))
@@ -207,6 +218,19 @@ def _reaching(url: str) -> Iterator[None]:
         place = url.rpartition("@")[2].partition("/v1/")[0]
         problem = f"no answer from {place} ({type(error).__name__})"
         raise RequestError(0, "no_answer", problem) from error
+
+
+def _json_request(url: str, document: Any, headers: dict[str, str]) -> dict[str, Any]:
+    try:
+        content = json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        body = content.encode()
+    except UnicodeEncodeError:
+        raise StokerError(
+            "the text holds half a surrogate pair, as of an emoji cut in two"
+        ) from None
+    except (TypeError, ValueError) as error:
+        raise StokerError(f"the request cannot be written as JSON: {error}") from None
+    return {"url": url, "content": body, "headers": headers | {"content-type": "application/json"}}
 
 
 def _root(url: str) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 import httpx2
 
+from stoker.client.digits import parse
 from stoker.errors import StokerError
 
 
@@ -38,7 +39,7 @@ class AnswerError(StokerError):
 def document_in(response: httpx2.Response, needed: str) -> dict[str, Any]:
     """The body of a success, which has the field `needed`."""
     try:
-        document = response.json()
+        document = parse(response.content)
     except ValueError:
         document = None
     if response.is_success and isinstance(document, dict) and needed in document:

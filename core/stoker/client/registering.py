@@ -15,7 +15,7 @@ class Registered:
     name: str
     version: int
     digest: str
-    #: What the engine will not enforce.
+    #: Where the engine differs from the schema, and any compatibility check that was left out.
     warnings: list[str]
 
     @property

@@ -1,7 +1,6 @@
 """Typed Python functions as tools."""
 
 import inspect
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -10,7 +9,9 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import to_json
 
+from stoker.client.digits import ExactReader, as_text
 from stoker.errors import StokerError, first_line
+from stoker.schemas.python_types import schema_of
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -50,19 +51,18 @@ class Toolbox:
                 "function": {
                     "name": name,
                     "description": inspect.getdoc(function),
-                    "parameters": arguments.json_schema(),
+                    "parameters": schema_of(arguments.adapter),
                 }
             }
             for name, (function, arguments) in self._tools.items()
         ]
 
-    def call_in(self, text: str) -> ToolCall:
-        chosen = json.loads(text)
+    def call_in(self, chosen: Any) -> ToolCall:
         function, arguments = self._tools[chosen["name"]]
-        return ToolCall(function, arguments.validate_json(json.dumps(chosen["arguments"])), text)
+        return ToolCall(function, arguments.read(chosen["arguments"]), as_text(chosen))
 
 
-def _arguments_of(function: Callable[..., Any]) -> TypeAdapter[dict[str, Any]]:
+def _arguments_of(function: Callable[..., Any]) -> ExactReader[dict[str, Any]]:
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind not in _BY_NAME or parameter.annotation is parameter.empty:
             where = f"the parameter {parameter.name} of {function.__name__}"
@@ -78,4 +78,4 @@ def _arguments_of(function: Callable[..., Any]) -> TypeAdapter[dict[str, Any]]:
         adapter.json_schema()
     except PydanticUserError as error:
         raise StokerError(f"{function.__name__} cannot be a tool: {first_line(error)}") from None
-    return adapter
+    return ExactReader(adapter)

@@ -5,6 +5,7 @@ import json
 import pickle
 import subprocess
 import sys
+from decimal import Decimal
 from typing import Annotated, Literal
 
 import pytest
@@ -13,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from stoker.client import AnswerError, AsyncClient, Client, RequestError
 from stoker.errors import StokerError
 from stoker_sim.ports import free_ports
+from tests.core.schemas.models import Offer
 from tests.support import inference
 
 pytestmark = pytest.mark.slow
@@ -88,6 +90,7 @@ async def test_schemas_and_prefixes_are_registered_from_code(typed):
     with pytest.raises(RequestError) as refusal:
         await client.register_schema("invoice", {"type": "string"})
     assert refusal.value.status == 409
+    assert (await client.register_schema("invoice", str, force=True)).version == 2
     system = [{"role": "system", "content": "You are a clerk."}]
     assert (await client.register_prefix("clerk", system)).version == 1
     replica.scripted.append(GOOD)
@@ -126,6 +129,57 @@ async def test_a_function_becomes_a_tool_whose_arguments_are_validated_before_it
         await client.choose_tool([odd], "Hello")
 
 
+async def test_a_default_that_json_cannot_write_is_still_applied(typed):
+    client, replica = typed
+
+    def bid(limit: float = float("-inf")): ...
+
+    replica.scripted.extend(["{}", '{"name": "bid", "arguments": {}}'])
+    assert (await client.generate(Offer, "Offer")).limit == float("inf")
+    assert (await client.choose_tool([bid], "Bid")).arguments == {"limit": float("-inf")}
+    assert (await client.register_schema("offer", Offer)).version == 1
+
+
+class Payment(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    amount: Decimal = Field(alias="sum")
+    rate: float | Decimal
+    parts: dict[str, tuple[float, Decimal | None]]
+    earlier: list["Payment"] = []
+
+
+async def test_a_decimal_has_the_digits_that_the_model_wrote(typed):
+    client, replica = typed
+    digits = "12345678901234567890.123456789"
+    inner = '{"sum": 1.10, "rate": 0.5, "parts": {"a": [0.1, 0.100]}}'
+    replica.scripted.append(
+        f'{{"sum": {digits}, "rate": 1.5, "parts": {{}}, "earlier": [{inner}]}}'
+    )
+    payment = await client.generate(Payment, "Pay")
+    (earlier,) = payment.earlier
+    assert (str(payment.amount), str(earlier.amount), repr(earlier.rate)) == (digits, "1.10", "0.5")
+    assert repr(earlier.parts["a"]) == "(0.1, Decimal('0.100'))"
+
+    def pay(amount: Decimal): ...
+
+    replica.scripted.append(text := f'{{"name": "pay", "arguments": {{"amount": {digits}}}}}')
+    call = await client.choose_tool([pay], "Pay")
+    assert (call.arguments, call.text) == ({"amount": Decimal(digits)}, text)
+
+
+async def test_what_cannot_be_sent_or_named_is_refused_with_its_cause(typed):
+    client, _ = typed
+    for cause, attempt in (
+        ("surrogate", lambda: client.generate(int, "\ud83d")),
+        ("surrogate", lambda: client.register_schema("a", {"title": "\ud83d"})),
+        ("as JSON", lambda: client.generate(int, "One", temperature=float("nan"))),
+        ("'billing/invoice' is not a name", lambda: client.register_schema("billing/invoice", int)),
+    ):
+        with pytest.raises(StokerError, match=cause):
+            await attempt()
+
+
 async def test_refusals_and_silence_are_one_kind_of_error(bed, connect):
     served, _ = await bed.fleet(client_key=("key",))
     for url, status, code in (
@@ -145,5 +199,5 @@ def test_importing_it_loads_none_of_the_server():
     server = {"aiohttp", "uvloop", "redis", "kubernetes", "tokenizers", "jinja2", "zmq"}
     assert not [name for name in loaded if name in server or name.startswith("stoker_")]
     assert {name.split(".")[1] for name in loaded if name.startswith("stoker.")} == {
-        "client", "errors", "runtime"
+        "client", "errors", "runtime", "schemas"
     }  # fmt: skip
