@@ -5,7 +5,7 @@ from collections.abc import Callable
 from stoker.schemas.modes import Kind, Mode
 from stoker_cli.flags import Parser, lazy
 
-_SOURCE = "a JSON or YAML file, - for standard input, or package.module:Model"
+_SOURCE = "a JSON or YAML file, - for standard input, package.module:Model, or NAME@VERSION"
 _MODES = ", ".join(Mode)
 
 
@@ -35,16 +35,33 @@ def register(add: Callable[..., Parser]) -> None:
             flag("--prefix", action="store_true", help="work on named prefixes, not on schemas")
         return parser
 
-    flag = command(
-        "lint", "find what the engine will not enforce; exits with 1 on a warning"
+    flag = on_registry(
+        "lint",
+        "find where the engine differs from a schema; exits with 1 on a warning",
+        of_prefixes=False,
     ).add_argument
-    flag("sources", nargs="+", metavar="SCHEMA", help=_SOURCE)
+    flag(
+        "sources",
+        nargs="+",
+        metavar="SCHEMA",
+        help=f"{_SOURCE}; or manifests with a SchemaRegistry",
+    )
     flag("--strict", action="store_true", help="exit with 1 on advice too")
-    flag = command("show", "print the text that the engine gets").add_argument
+    flag(
+        "--ignore",
+        action="extend",
+        type=lambda rules: rules.replace(",", " ").split(),
+        default=[],
+        metavar="RULE,...",
+        help="leave out the findings of these rules",
+    )
+    flag = on_registry(
+        "show", "print the text that the engine gets", of_prefixes=False
+    ).add_argument
     flag("source", metavar="SCHEMA", help=_SOURCE)
     flag("--inline", action="store_true", help="replace references by what they name")
-    flag = command(
-        "check", "compare two versions; exits with 1 unless they are compatible"
+    flag = on_registry(
+        "check", "compare two versions; exits with 1 unless they are compatible", of_prefixes=False
     ).add_argument
     flag("old", metavar="OLD", help=_SOURCE)
     flag("new", metavar="NEW", help="likewise")
@@ -73,8 +90,14 @@ def register(add: Callable[..., Parser]) -> None:
         type=str.lower,
         choices=[m.value for m in Mode],
         metavar="MODE",
-        help=f"{_MODES}; kept for this name",
+        help=f"{_MODES}; holds for all later versions of this name too",
     )
+    flag(
+        "--force",
+        action="store_true",
+        help="register this one version even if it is not compatible",
+    )
+    flag("--dry-run", action="store_true", help="run every check, and store nothing")
     reference = "NAME, NAME@VERSION or NAME@sha256:..."
     on_registry("get", "print a version", True).add_argument(
         "reference", metavar="NAME", help=reference

@@ -9,15 +9,31 @@ from typing import Any
 
 from stoker import schemas
 from stoker.errors import StokerError
-from stoker.registry.records import RegistryError
+from stoker.registry.records import RegistryError, key_of
 from stoker.runtime.files import read_text
-from stoker.schemas.normal import normalize
-from stoker.schemas.text import digest_of
+from stoker.schemas.sources import load_all, only
+from stoker.schemas.text import digest_of, spell
 from stoker_cli.registry_access import call
+from stoker_cli.schema_manifests import lint_manifests, objects_in
+from stoker_cli.schema_sources import (
+    KINDS_BY_SUFFIX,
+    checked,
+    collection_of,
+    fetch,
+    read_schema,
+    registered,
+)
+
+_PLAIN_TEXT = ("regex", "ebnf")
 
 
 def run_lint(arguments: Namespace) -> int:
-    found = [(source, f) for source in arguments.sources for f in schemas.lint(_schema(source))]
+    found = [
+        (source, finding)
+        for source in arguments.sources
+        for finding in _findings(arguments, source)
+        if finding.rule not in arguments.ignore
+    ]
     lines = [
         f"{source}: {f.path}: {f.level} ({f.rule}): {f.message}; {f.remedy}" for source, f in found
     ]
@@ -27,34 +43,34 @@ def run_lint(arguments: Namespace) -> int:
 
 
 def run_show(arguments: Namespace) -> None:
-    text, relaxations = schemas.show(_schema(arguments.source), arguments.inline)
+    version = registered(arguments, arguments.source)
+    text, relaxations = schemas.show(read_schema(arguments.source, version), arguments.inline)
+    if version and not arguments.inline:
+        text = spell(version["schema"])  # as it was stored, by whichever release
     _print(arguments, {"text": text, "digest": digest_of(text), "relaxations": relaxations}, [text])
     _warn(arguments, (f"{path}: left out: {reason}" for path, reason in relaxations.items()))
 
 
 def run_check(arguments: Namespace) -> int:
     mode = arguments.compatibility
-    found = schemas.check(_schema(arguments.old), _schema(arguments.new), mode)
+    old, new = (read_schema(s, registered(arguments, s)) for s in (arguments.old, arguments.new))
+    found = schemas.check(old, new, mode)
     line = f"not {mode} compatible at {found.path}: {found.reason}" if found else "compatible"
     _print(arguments, {"compatible": not found} | (found._asdict() if found else {}), [line])
     return int(bool(found))
 
 
 def run_push(arguments: Namespace) -> int:
-    path = Path(arguments.source)
-    kind = arguments.kind or {".regex": "regex", ".ebnf": "ebnf", ".gbnf": "ebnf"}.get(
-        path.suffix.lower()
-    )
-    if kind in ("regex", "ebnf"):
-        text = read_text(path)
-    else:
-        text = json.dumps(schemas.load(arguments.source), ensure_ascii=False, separators=(",", ":"))
-    query = {"kind": kind, "compatibility": arguments.compatibility}
+    kind, text = _text_to_push(arguments)
+    options = {
+        "kind": kind,
+        "compatibility": arguments.compatibility,
+        "force": arguments.force and "true",
+    }
+    query = {name: value for name, value in options.items() if value}
     try:
-        route = f"{_collection(arguments)}/{arguments.name}"
-        answer = json.loads(
-            call(arguments, "POST", route, {k: v for k, v in query.items() if v}, text.encode())
-        )
+        route = key_of(collection_of(arguments), arguments.name) + "/dry-run" * arguments.dry_run
+        answer = json.loads(call(arguments, "POST", route, query, text.encode()))
     except RegistryError as error:
         if error.status not in (409, 413, 422):
             raise
@@ -62,19 +78,20 @@ def run_push(arguments: Namespace) -> int:
         _print(arguments, {"error": details}, [])
         _warn(arguments, [f"stoker: {error}"])
         return 1
-    _print(arguments, answer, [f"{answer['name']}@{answer['version']} {answer['digest']}"])
+    line = f"{answer['name']}@{answer['version']} {answer['digest']}"
+    if arguments.dry_run:
+        line += " (dry run: would be new)" if answer["new"] else " (dry run: already there)"
+    _print(arguments, answer, [line])
     _warn(arguments, answer["warnings"])
     return 0
 
 
 def run_get(arguments: Namespace) -> None:
-    name, _, version = arguments.reference.partition("@")
-    answer = call(arguments, "GET", f"{_collection(arguments)}/{name}/{version or 'latest'}")
-    print(json.dumps(json.loads(answer), indent=2))
+    print(json.dumps(fetch(arguments, arguments.reference), indent=2))
 
 
 def run_list(arguments: Namespace) -> None:
-    answer = json.loads(call(arguments, "GET", _collection(arguments)))
+    answer = json.loads(call(arguments, "GET", collection_of(arguments)))
     _print(arguments, answer, map(_summary, answer["data"]))
 
 
@@ -115,25 +132,33 @@ def run_release(arguments: Namespace) -> None:
     _print(arguments, answer, lines or ["nothing is in quarantine"])
 
 
-def _schema(source: str) -> Any:
-    """Checked here, so that an error names its file."""
-    schema = schemas.load(source)
-    try:
-        normalize(schema)
-    except schemas.SchemaError as error:
-        raise schemas.SchemaError(f"{source}: {error}") from None
-    return schema
+def _findings(arguments: Namespace, source: str) -> list[schemas.Finding]:
+    if version := registered(arguments, source):
+        return schemas.lint(read_schema(source, version))
+    if objects_in(documents := load_all(source)):
+        return list(lint_manifests(documents))
+    return schemas.lint(checked(source, only(documents, source)))
 
 
-def _collection(arguments: Namespace) -> str:
-    return "prefixes" if arguments.prefix else "schemas"
+def _text_to_push(arguments: Namespace) -> tuple[str | None, str]:
+    """Its kind, if that is known, and the text."""
+    path = Path(arguments.source)
+    kind = arguments.kind or KINDS_BY_SUFFIX.get(path.suffix.lower())
+    if version := registered(arguments, arguments.source):
+        kind = None if arguments.prefix else version["kind"]
+        content = version["prefix" if arguments.prefix else "original"]
+    else:
+        content = read_text(path) if kind in _PLAIN_TEXT else schemas.load(arguments.source)
+    if kind in _PLAIN_TEXT:
+        return kind, content
+    return kind, json.dumps(content, ensure_ascii=False, separators=(",", ":"))
 
 
 def _version_route(arguments: Namespace) -> str:
     name, _, version = arguments.reference.partition("@")
     if not version:
         arguments.parser.error(f"name the version too, as in {name}@1")
-    return f"{_collection(arguments)}/{name}/{version}"
+    return f"{key_of(collection_of(arguments), name)}/{version}"
 
 
 def _summary(entry: dict[str, Any]) -> str:

@@ -71,6 +71,7 @@ def test_exit_codes_and_json_fit_a_pipeline(stoker):
     assert [
         stoker("lint", *words, files=files)[0] for words in (["old"], ["old", "--strict"], ["new"])
     ] == [0, 1, 1]
+    assert stoker("lint", "old", "--strict", "--ignore", "deep,unbounded-array")[0] == 0
     status, printed, _ = stoker("check", "old", "new", "--json")
     assert (status, json.loads(printed)["path"]) == (1, "#/uniqueItems")
     assert stoker("check", "old", "new", "--mode", "forward")[:2] == (0, "compatible\n")
@@ -89,6 +90,109 @@ def test_a_folder_is_managed_from_the_command_line(stoker, monkeypatch):
     assert stoker("list")[1] == "a [backward]: 1 (deprecated)\ng [backward]: 1\n"
     assert json.loads(stoker("get", "g")[1])["schema"] == 'root ::= "a"'
     assert stoker("export")[1] == export
+
+
+MANIFEST = """\
+apiVersion: stoker.dev/v1alpha1
+kind: SchemaRegistry
+spec:
+  selector: {matchLabels: {a: b}}
+  schemas:
+    - {name: a, version: 2, configMap: {name: texts, key: a}}
+    - {name: a, version: 1, text: "type: integer"}
+    - {name: broken, version: 1, text: '{"type": '}
+    - {name: elsewhere, version: 1, configMap: {name: absent, key: a}}
+    - {name: tags, version: 1, text: '{"uniqueItems": true}'}
+    - {name: zip, version: 1, kind: regex, text: (a}
+  prefixes:
+    - {name: clerk, version: 1, text: "messages: []"}
+---
+kind: ConfigMap
+metadata: {name: texts}
+data: {a: "type: boolean"}
+---
+kind: List
+items: [{kind: SchemaRegistry, spec: {selector: {}, shemas: []}}]
+---
+"""
+
+
+def test_lint_checks_what_a_manifest_declares(stoker, pytestconfig):
+    status, printed, _ = stoker("lint", "--json", "a.yaml", files={"a.yaml": MANIFEST})
+    assert status == 1
+    assert [(f["rule"], f["path"]) for f in json.loads(printed)["findings"]] == [
+        ("incompatible", "schemas/a@2#/type"),
+        ("refused", "schemas/broken@1"),
+        ("unchecked", "schemas/elsewhere@1"),
+        ("relaxed", "schemas/tags@1#/uniqueItems"),
+        ("refused", "schemas/zip@1"),
+        ("refused", "prefixes/clerk@1"),
+        ("refused", "spec.shemas"),
+    ]
+    example = pytestconfig.rootpath / "manifests/examples/schema-registry.yaml"
+    assert stoker("lint", str(example))[0] == 0
+
+
+@pytest.fixture
+def registered(stoker, monkeypatch):
+    """A folder in which a@1 is any integer."""
+    monkeypatch.setenv("STOKER_SCHEMAS_DIR", "store")
+    assert stoker("push", "a", "a.json", files={"a.json": '{"type": "integer"}'})[0] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("registered")
+def test_a_registry_reference_works_wherever_a_file_does(stoker):
+    assert stoker("check", "a@1", "b.json", files={"b.json": '{"type": "number"}'})[0] == 0
+    assert stoker("check", "b.json", "a")[0] == 1
+    assert stoker("lint", "a@1")[1] == "no findings\n"
+    assert stoker("push", "copy", "a@1")[1].startswith("copy@1")
+    assert stoker("show", "copy")[1] == '{"type": "integer"}\n'
+    assert "a@2 is not registered" in stoker("show", "a@2")[2]
+    assert "No such file" in stoker("show", "absent.json")[2]
+    assert "under `original`" in stoker("lint", "got", files={"got": stoker("get", "a")[1]})[2]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("registered")
+def test_a_push_can_be_tried_and_forced(stoker):
+    assert stoker("push", "a", "b.json", "--dry-run", files={"b.json": '{"type": "null"}'})[0] == 1
+    assert "would be new" in stoker("push", "a", "b.json", "--dry-run", "--force")[1]
+    assert stoker("list")[1] == "a [backward]: 1\n"
+    assert "forced" in stoker("push", "a", "b.json", "--force")[2]
+    assert stoker("list")[1] == "a [backward]: 1, 2\n"
+
+
+@pytest.mark.parametrize("words", [["push", "b/c", "a.json"], ["get", "b/c"], ["delete", "b/c@1"]])
+def test_a_name_with_a_slash_is_what_is_refused(stoker, words):
+    status, _, error = stoker(*words, files={"a.json": "{}"})
+    assert status and "'b/c' is not a name" in error
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("registered")
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("a copy.json", ("", ""), "schemas/a copy"),
+        ("b.json", ('"format": 1', '"format": 2'), "schemas/b has format 2"),
+        ("a.json", ("integer", "number"), "schemas/a@1 has been altered"),
+    ],
+)
+def test_an_export_that_would_not_import_whole_is_an_error(stoker, tmp_path, name, change, cause):
+    folder = tmp_path / "store/schemas"
+    (folder / name).write_text((folder / "a.json").read_text().replace(*change))
+    status, _, error = stoker("export", "backup.json")
+    assert status == 2 and cause in error and not (tmp_path / "backup.json").exists()
+
+
+def test_a_folder_that_is_no_registry_does_not_export_as_an_empty_one(stoker):
+    assert stoker("export", "--schemas-dir", "absent") == (
+        2,
+        "",
+        "stoker: there is no folder absent\n",
+    )
+    assert "not a registry" in stoker("export", "--schemas-dir", ".", files={"a.json": "{}"})[2]
 
 
 async def test_it_reaches_a_router_through_its_admin_port(bed, stoker):
