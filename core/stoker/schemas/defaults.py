@@ -27,17 +27,17 @@ def spell_out_defaults(root: Node) -> None:
 def _lacks_items(node: Node) -> bool:
     """Whether the engine would write only `[]`, or too few items."""
     declared = len(node.get("prefixItems", ()))
-    return node.get("minItems", 0) > declared or (not declared and _is_closed(node, "array"))
+    return node.get("minItems", 0) > declared or (not declared and is_closed(node, "array"))
 
 
 def _lacks_properties(node: Node) -> bool:
-    if node.keys().isdisjoint(_DESCRIBE_PROPERTIES) and _is_closed(node, "object"):
+    if node.keys().isdisjoint(_DESCRIBE_PROPERTIES) and is_closed(node, "object"):
         return True
     too_few = node.get("minProperties", 0) > len(node.get("properties", ()))
     return bool(too_few) and "patternProperties" not in node
 
 
-def _is_closed(node: Node, kind: str) -> bool:
+def is_closed(node: Node, kind: str) -> bool:
     """Whether the engine writes only the members that the node declares."""
     keywords = node.keys() - _ENGINE_SKIPS
     return kind in types_of(node) and keywords != {"type"} and keywords.isdisjoint(OVERRIDING)

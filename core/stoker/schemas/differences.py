@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from stoker.schemas import patterns
+from stoker.schemas.defaults import is_closed
 from stoker.schemas.finding import Finding
 from stoker.schemas.text import Schema
 from stoker.schemas.tree import (
@@ -201,8 +202,8 @@ def _in_arrays(node: Node, path: str) -> Iterator[Finding]:
     if node.get("minItems", 0) > declared and others in (None, False):
         message = "it asks for more items than are declared, so the engine refuses the schema"
         yield _unwritable(path, "minItems", message, "give items a schema")
-    is_open = others is None
-    if is_open and node.keys() & ASSERTIONS != {"type"} and node.get("maxItems") != declared:
+    is_cut_short = others is None and (declared or is_closed(node, "array"))
+    if is_cut_short and node.get("maxItems") != declared:
         message = "the schema allows more items than it declares, and the engine writes none"
         yield Finding("undeclared", "advice", path, message, "set items, to false or to a schema")
 
@@ -210,8 +211,7 @@ def _in_arrays(node: Node, path: str) -> Iterator[Finding]:
 def _in_objects(node: Node, path: str) -> Iterator[Finding]:
     properties, keys = node.get("properties", {}), node.get("patternProperties", {})
     others = node.get("additionalProperties", node.get("unevaluatedProperties"))
-    is_closed = others in (None, False) and not keys
-    if is_closed and node.get("minProperties", 0) > len(properties):
+    if others in (None, False) and not keys and node.get("minProperties", 0) > len(properties):
         message = "it asks for more properties than are declared, so the engine refuses the schema"
         yield _unwritable(path, "minProperties", message, "give additionalProperties a schema")
     if len(node.get("required", ())) > node.get("maxProperties", math.inf):
@@ -233,7 +233,8 @@ def _in_objects(node: Node, path: str) -> Iterator[Finding]:
     if "propertyNames" in node and (properties or keys or others is False):
         message = "the engine may not apply it beside other keywords about properties"
         yield _unenforced(path, "propertyNames", message)
-    if others is None and node.keys() & {"properties", "patternProperties"}:
+    is_empty = is_closed(node, "object") and "propertyNames" not in node
+    if others is None and (is_empty or node.keys() & {"properties", "patternProperties"}):
         message = "the schema allows properties that it does not declare; the engine writes none"
         remedy = 'set additionalProperties to false (in Pydantic, extra="forbid") or to a schema'
         yield Finding("undeclared", "advice", path, message, remedy)

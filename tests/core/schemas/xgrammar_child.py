@@ -6,6 +6,8 @@ import json
 import random
 import string
 import sys
+from collections import Counter
+from functools import cache, lru_cache
 
 import xgrammar
 from sglang.srt.constrained.json_schema_validation import validate_xgrammar_json_schema
@@ -17,28 +19,28 @@ STRUCTURAL = CLOSING | set(map(TOKENS.index, "[{,-.0"))
 MAX_TOKENS = 300
 
 vocabulary = xgrammar.TokenizerInfo([token.encode() for token in TOKENS], stop_token_ids=[STOP])
-compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_limit_bytes=2**26)
+compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_enabled=False)
 mask = xgrammar.allocate_token_bitmask(1, len(TOKENS))
 mask_bytes = mask.numpy().data
 
 
+@cache
+def choices(bits):
+    """The tokens that a mask allows, each as often as it should be drawn, and those that close."""
+    allowed = [token for token in range(len(TOKENS)) if bits >> token & 1]
+    weights = {t: 1 if TOKENS[t].isspace() else 80 if t in STRUCTURAL else 20 for t in allowed}
+    return list(Counter(weights).elements()), sorted(CLOSING.intersection(allowed))
+
+
 def write(grammar, dice):
     """A random text, or nothing if it did not end. The longer it is, the sooner it closes."""
-    matcher, text, haste = xgrammar.GrammarMatcher(grammar), "", dice.choice([1, 4, 20])
+    matcher, text, patience = xgrammar.GrammarMatcher(grammar), "", dice.choice([10, 40, 150])
     for length in range(MAX_TOKENS):
         matcher.fill_next_token_bitmask(mask)
-        bits = int.from_bytes(mask_bytes, "little")
-        allowed = [token for token in range(len(TOKENS)) if bits >> token & 1]
+        allowed, closing = choices(int.from_bytes(mask_bytes, "little"))
         if not allowed:
             break
-        weights = [
-            0.05 if TOKENS[token].isspace() else 1 + 3 * (token in STRUCTURAL) for token in allowed
-        ]
-        weights = [
-            weight + haste * length / 10 * (token in CLOSING)
-            for token, weight in zip(allowed, weights, strict=True)
-        ]
-        (token,) = dice.choices(allowed, weights)
+        token = dice.choice(closing if closing and dice.random() < length / patience else allowed)
         if token == STOP:
             return [text]
         matcher.accept_token(token)
@@ -51,10 +53,15 @@ def accepts(grammar, text):
     return matcher.accept_string(text) and matcher.accept_token(STOP)
 
 
+@lru_cache(maxsize=2)
+def compiled(schema):
+    validate_xgrammar_json_schema(json.loads(schema))
+    return compiler.compile_json_schema(schema)
+
+
 def answer(schema, count, texts):
     try:
-        validate_xgrammar_json_schema(json.loads(schema))
-        grammar = compiler.compile_json_schema(schema)
+        grammar = compiled(schema)
     except (RuntimeError, ValueError) as error:
         return {"refusal": str(error)[-200:], "written": [], "accepted": []}
     dice = random.Random(schema)
