@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from stoker.errors import StokerError
 from stoker.kube.api import Kube, KubeError
-from stoker.kube.pods import read_pod
+from stoker.kube.pods import Pod, read_pod
 from stoker.kube.watched import Watched
 from stoker.registry.service import Registry
 from stoker.runtime.tasks import together
@@ -20,6 +20,7 @@ from stoker_operator.metrics import Metrics
 from stoker_operator.pods import gates
 from stoker_operator.pods.assignments import Assignment, assign, budget_of
 from stoker_operator.pods.jobs import PodJobs
+from stoker_operator.pods.releases import ReleaseFilter
 from stoker_operator.registry.reconciler import Reconciler
 from stoker_operator.resource import API_VERSION, PLURAL, SchemaRegistry, Status
 from stoker_operator.status import status_of
@@ -35,13 +36,16 @@ _GATE_WRITES_AT_ONCE = 8
 class Controller:
     """Watches pods and SchemaRegistries, and updates the registry, jobs, gates and statuses."""
 
-    def __init__(self, kube: Kube, registry: Registry, warmer: Warmer, metrics: Metrics) -> None:
+    def __init__(
+        self, kube: Kube, registry: Registry, warmer: Warmer, metrics: Metrics, release: str | None
+    ) -> None:
         self._kube = kube
         self._registry = registry
         self._warmer = warmer
         self._metrics = metrics
         self._pods = Watched(kube, kube.path("v1", "pods"), "", read_pod)
         self._resources = Watched(kube, kube.path(API_VERSION, PLURAL), "", _read_resource)
+        self._own = ReleaseFilter(kube, release)
         self._reconciler = Reconciler(kube, registry)
         self._jobs = PodJobs(warmer)
         self._assigned: dict[str, Assignment] = {}
@@ -52,6 +56,7 @@ class Controller:
             [
                 self._pods.follow(),
                 self._resources.follow(),
+                self._own.follow(),
                 _every(0.25, self._reconcile),
                 _every(0.2, self._update_jobs),
                 _every(0.2, self._update_gates),
@@ -62,14 +67,21 @@ class Controller:
     async def _reconcile(self) -> None:
         await self._resources.listed.wait()
         await self._registry.copy.settled.wait()
-        await self._reconciler.step([r for r in self._resources.items.values() if r])
+        await self._own.is_ready.wait()
+        await self._reconciler.step(self._own.resources(self._all_resources()))
+
+    def _all_resources(self) -> list[SchemaRegistry]:
+        return [resource for resource in self._resources.items.values() if resource]
+
+    def _own_pods(self) -> list[Pod]:
+        return self._own.pods(self._pods.items.values(), self._all_resources())
 
     async def _update_jobs(self) -> None:
         with suppress(TimeoutError):  # without the CRD, gates still open at the default deadline
             await asyncio.wait_for(self._resources.listed.wait(), 10)
         result = self._reconciler.result
-        listed = list(filter(None, self._resources.items.values()))
-        self._assigned = assign(self._pods.items.values(), result.resources if result else listed)
+        listed = self._own.resources(self._all_resources())
+        self._assigned = assign(self._own_pods(), result.resources if result else listed)
         if result is None:
             return  # with nothing to warm, every gate would open; their deadlines still run
         self._jobs.update(self._assigned, result)
@@ -84,7 +96,7 @@ class Controller:
             restarts, progress = found.pod.restarts(found.port), self._jobs.progress_of(found)
             if gate := gates.next_gate(found.pod, restarts, progress, seconds, time()):
                 due.append((found.pod, gate))
-        for pod in (pod for pod in self._pods.items.values() if pod.is_follower):
+        for pod in (pod for pod in self._own_pods() if pod.is_follower):
             idle = Progress(is_finished=True, summary="only the leader takes requests")
             if gate := gates.next_gate(pod, 0, idle, 0, time()):
                 due.append((pod, gate))

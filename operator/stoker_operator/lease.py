@@ -13,14 +13,18 @@ from stoker.kube.api import Kube, KubeError
 
 log = logging.getLogger(__name__)
 
-NAME = "stoker-operator"
+
+def lease_name(release: str | None) -> str:
+    """The chart's Role spells the same names."""
+    return "stoker-operator" if release in (None, "", "stoker") else f"stoker-operator-{release}"
 
 
 class LeaderLease:
     """The Kubernetes Lease that says which of several operators is at work."""
 
-    def __init__(self, kube: Kube, identity: str, seconds: int) -> None:
+    def __init__(self, kube: Kube, name: str, identity: str, seconds: int) -> None:
         self._kube = kube
+        self._name = name
         self._identity = identity
         self._seconds = seconds
         self._path = kube.path("coordination.k8s.io/v1", "leases")
@@ -55,7 +59,7 @@ class LeaderLease:
                 lease = await self._read()
                 if lease["spec"].get("holderIdentity") == self._identity:
                     lease["spec"]["holderIdentity"] = ""
-                    await self._kube.call("PUT", f"{self._path}/{NAME}", lease)
+                    await self._kube.call("PUT", f"{self._path}/{self._name}", lease)
 
     async def _claim(self) -> bool:
         began = monotonic()
@@ -76,7 +80,7 @@ class LeaderLease:
             "renewTime": now,
         }
         if "resourceVersion" in lease["metadata"]:
-            await self._kube.call("PUT", f"{self._path}/{NAME}", lease)
+            await self._kube.call("PUT", f"{self._path}/{self._name}", lease)
         else:
             await self._kube.call("POST", self._path, lease)
         self._renewed_at = began
@@ -84,8 +88,10 @@ class LeaderLease:
 
     async def _read(self) -> Any:
         try:
-            return {"spec": {}} | orjson.loads(await self._kube.call("GET", f"{self._path}/{NAME}"))
+            return {"spec": {}} | orjson.loads(
+                await self._kube.call("GET", f"{self._path}/{self._name}")
+            )
         except KubeError as error:
             if error.status != 404:
                 raise
-            return {"metadata": {"name": NAME}, "spec": {}}
+            return {"metadata": {"name": self._name}, "spec": {}}

@@ -175,6 +175,7 @@ class Metadata(Model):
     name: str
     namespace: str = ""
     uid: str = ""
+    labels: dict[str, str] = {}
     generation: int = 0
     creation_timestamp: str = ""
 

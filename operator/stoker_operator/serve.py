@@ -17,7 +17,7 @@ from stoker.runtime.reporting import configure_reporting
 from stoker.runtime.service import measure_lag, raise_file_limit, serving
 from stoker.runtime.tasks import Tasks
 from stoker_operator.controller import Controller
-from stoker_operator.lease import LeaderLease
+from stoker_operator.lease import LeaderLease, lease_name
 from stoker_operator.metrics import Metrics
 from stoker_operator.settings import OperatorSettings
 from stoker_operator.warming.warmer import Warmer
@@ -49,9 +49,8 @@ async def operate(settings: OperatorSettings) -> None:
         await parts.enter_async_context(
             serving(_admin(metrics), settings.host, settings.prometheus_port)
         )
-        lease = LeaderLease(
-            kube, f"{socket.gethostname()}_{os.urandom(4).hex()}", settings.lease_secs
-        )
+        identity = f"{socket.gethostname()}_{os.urandom(4).hex()}"
+        lease = LeaderLease(kube, lease_name(settings.release), identity, settings.lease_secs)
         parts.push_async_callback(lease.release)
         parts.push_async_callback((tasks := Tasks()).stop)
         # A standby keeps a copy too, and so can take over while Redis is away.
@@ -72,7 +71,8 @@ async def _lead(
     async with Warmer(registry, settings.redis_url, settings.api_key, metrics) as warmer:
         tasks = Tasks()
         try:
-            working = tasks.start(Controller(kube, registry, warmer, metrics).run())
+            controller = Controller(kube, registry, warmer, metrics, settings.release)
+            working = tasks.start(controller.run())
             await asyncio.wait([working, tasks.start(lease.hold())], return_when="FIRST_COMPLETED")
             if working.done():
                 working.result()  # a fault ends the process, and the standby takes over

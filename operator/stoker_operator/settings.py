@@ -12,6 +12,9 @@ class OperatorSettings:
 
     redis_url: str | None = flag(None, "where the routers keep the registry", "URL")
     namespace: str | None = flag(None, "the one to look after; by default its own", "NAME")
+    release: str | None = flag(
+        None, "look after only this Helm release's pods and resources", "NAME"
+    )
     api_key: str | None = flag(None, "sent to the engines", "KEY")
     host: str = flag("127.0.0.1", "address for the admin port", "HOST")
     prometheus_port: int = flag(29001, "admin port: metrics and probes", "PORT", most=65535)
