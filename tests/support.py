@@ -52,6 +52,7 @@ def as_tenant(key):
     return {"headers": {"authorization": f"Bearer {key}"}}
 
 
+SUFFIXES = {"counter": ["_total"], "gauge": [""], "histogram": ["_count", "_sum", "_bucket"]}
 STREAMING_PATHS = [CHAT, "/v1/completions", "/v1/messages", "/v1/responses", "/generate"]
 
 
@@ -121,27 +122,31 @@ class Served(Http):
         self.admin = Http(session, f"http://127.0.0.1:{router.admin_port}")
 
     @property
-    def placer(self):
-        (pool,) = self.router.fleet.pools.values()
-        return pool.placer
+    def pool(self):
+        (pool,) = self.router.scheduler.pools.values()
+        return pool
 
     @property
     def in_flight(self):
-        return sum(replica.own_active for replica in self.placer.replicas.values())
+        return sum(replica.own_in_flight for replica in self.pool.replicas.values())
 
     @property
     def usable(self):
-        pools = self.router.fleet.pools.values()
-        return {r.name for pool in pools for r in pool.placer.replicas.values() if r.usable}
+        pools = self.router.scheduler.pools.values()
+        return {r.name for pool in pools for r in pool.serving.values()}
 
     def samples(self, name, **labels):
-        return [
-            sample.value
-            for family in self.router.metrics.registry.collect()
-            if family.name.startswith("stoker_")
-            for sample in family.samples
-            if sample.name == f"stoker_{name}" and labels.items() <= sample.labels.items()
-        ]
+        """A name or a label that the router does not have is a mistake, and not a zero."""
+        for metric, label_names in self.router.metrics.labelled:
+            (family,) = metric.collect()
+            if f"stoker_{name}" in [family.name + suffix for suffix in SUFFIXES[family.type]]:
+                assert labels.keys() <= {*label_names, "le"}, f"{name} has {label_names}"
+                return [
+                    sample.value
+                    for sample in family.samples
+                    if sample.name == f"stoker_{name}" and labels.items() <= sample.labels.items()
+                ]
+        raise AssertionError(f"there is no metric stoker_{name}")
 
     def metric(self, name, **labels):
         return sum(self.samples(name, **labels))

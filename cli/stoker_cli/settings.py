@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from stoker.scheduling.choice import Policy
+from stoker.scheduling.placement import Policy
 from stoker_cli.flags import Parser, number
 
 T = TypeVar("T")

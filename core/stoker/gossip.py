@@ -8,13 +8,16 @@ from stoker.prompts.blocks import Key
 ReplicaId = tuple[str, str]  # model and replica
 
 
-class News(msgspec.Struct, tag=True):
+# Tags and field names are the wire format, which routers of different releases share.
+class LoadUpdate(msgspec.Struct, tag="News"):
+    """What one router has placed since its last update, and its load."""
+
     router: str
     placed: list[tuple[ReplicaId, Key]]
     #: Requests in flight and tokens queued: what has changed, or in a heartbeat, everything.
     loads: dict[ReplicaId, tuple[int, int]]
     is_heartbeat: bool
-    #: Requests and tokens since the last news, for each tenant that has a limit.
+    #: Requests and tokens since the last update, for each tenant that has a limit.
     spent: dict[str, tuple[int, int]] = {}
 
 
@@ -24,7 +27,9 @@ class CatchUp(msgspec.Struct, tag=True):
     router: str
 
 
-class Memory(msgspec.Struct, tag=True):
+class IndexSnapshot(msgspec.Struct, tag="Memory"):
+    """Part of the answer to `CatchUp`: prefixes' popularity, or a replica's index."""
+
     model: str
     shares: dict[int, float] = {}
     caches: dict[str, tuple[list[int], list[int]]] = {}
@@ -39,7 +44,7 @@ class Warmed(msgspec.Struct, tag=True):
     grammars: list[str] = []
 
 
-Message = News | CatchUp | Memory | Warmed
+Message = LoadUpdate | CatchUp | IndexSnapshot | Warmed
 decode = msgspec.msgpack.Decoder(Message).decode
 encode = msgspec.msgpack.encode
 

@@ -17,6 +17,8 @@ class Outcome:
     cached: int | None = None
     failed: bool = False
     replica: str | None = None
+    #: Seconds in the router's queue, where that can be seen.
+    queued: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

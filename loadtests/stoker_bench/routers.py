@@ -7,7 +7,7 @@ from pathlib import Path
 
 import orjson
 
-from stoker.scheduling.choice import Policy
+from stoker.scheduling.placement import Policy
 from stoker_bench.environments import install
 from stoker_bench.processes import STOKER, Process, fetch
 from stoker_bench.redis_server import RedisServer

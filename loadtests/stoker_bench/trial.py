@@ -19,7 +19,7 @@ from stoker_bench.replay import client_session, replay
 from stoker_bench.results import Outcome, Result, summarize
 from stoker_bench.routers import Contender, start_routers
 from stoker_bench.scenario import Scenario, Setup, build, load_keyer
-from stoker_bench.virtual import VirtualRun
+from stoker_bench.virtual import VirtualFleet, run_scenario
 from stoker_sim.server import ReplicaConfig
 
 #: A request fails after this many times the first-token target.
@@ -53,8 +53,8 @@ def _run_once(trial: Trial) -> Result:
     scenario, contender = build(trial.setup), trial.contender
     if trial.pace is None:
         keyer = load_keyer(trial.setup.tokenizer, trial.setup.chat_template)
-        run = VirtualRun(scenario, keyer, contender.policy, trial.routers, contender.kv_events)
-        return run.run(trial.rate)
+        fleet = VirtualFleet(scenario.fleet, contender.policy, trial.routers, contender.kv_events)
+        return run_scenario(fleet, scenario, keyer, trial.rate)
     tempo = trial.pace / trial.rate
     configs = [
         ReplicaConfig(

@@ -1,189 +1,244 @@
-"""A run in virtual time: the router's own placement code and the simulated schedulers, with no
-sockets between them.
+"""A fleet in virtual time: the router's own scheduler and the simulated engines, with no sockets
+between them.
 """
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from stoker.prompts.blocks import Key
+from stoker.prompts.blocks import TOKEN_BYTES, Key
 from stoker.prompts.keyer import Keyer
-from stoker.scheduling.admission import Gate
-from stoker.scheduling.bookings import Placement
-from stoker.scheduling.choice import Policy
+from stoker.scheduling.bookings import Lease
+from stoker.scheduling.demand import Demand, Refusal, TenantShare
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS
 from stoker.scheduling.mirror import CacheMirror
-from stoker.scheduling.placer import EVERY_REPLICA, Placer
-from stoker.scheduling.queue import Party, Waiter
+from stoker.scheduling.placement import Policy
+from stoker.scheduling.queue import Ticket
+from stoker.scheduling.scheduler import Options, Scheduler
 from stoker.wire.usage import Usage
 from stoker_bench.model import MODEL
 from stoker_bench.results import Outcome, Result, summarize
 from stoker_bench.scenario import Scenario, filler_answer
-from stoker_sim.scheduler import Job, Scheduler
+from stoker_sim import scheduler as engine
 
 _REPORT_SECONDS = 1.0
-_NEWS_SECONDS = 0.003
-_QUEUE_TICK_SECONDS = 0.01
+#: How long one router takes to hear from another.
+_PEER_SECONDS = 0.003
+_POLL_SECONDS = 0.01
 
 
-class VirtualRun:
+@dataclass(slots=True, eq=False)
+class _Request:
+    router: int
+    arrived: float
+    prompt: bytes
+    answer: bytes
+    salt: str
+    on_done: Callable[[Outcome], None]
+    outcome: Outcome
+
+
+class VirtualFleet:
+    """Routers and replicas on one virtual clock. Plan events with `at`, then `run`."""
+
     def __init__(
         self,
-        scenario: Scenario,
-        keyer: Keyer,
+        fleet: Sequence[engine.Hardware],
         policy: Policy = Policy.PREFIX,
         routers: int = 1,
         kv_events: bool = False,
-        shares_news: bool = True,
+        shares_load: bool = True,
         max_blocks: int = DEFAULT_MAX_BLOCKS,
+        pacing: bool = True,
     ) -> None:
         self.now = 0.0
-        self.outcomes = [Outcome() for _ in scenario.workload.requests]
-        self.placers = [Placer(policy, max_blocks) for _ in range(routers)]
-        self.shares_news = shares_news
-        self._gates: list[Gate[int]] = [Gate(placer) for placer in self.placers]
-        for gate in self._gates:
-            gate.routers = routers if shares_news else 1
         # The other policies stand for an ordinary load balancer, which has no queue.
-        self._queues = policy is Policy.PREFIX
-        self._is_ticking = False
-        self._scenario = scenario
-        self._keyer = keyer
-        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = count()
-        self._open = len(self.outcomes)
-        self._schedulers: dict[str, Scheduler] = {}
+        options = Options(policy, max_blocks, has_queue=policy is Policy.PREFIX)
+        self.routers = [Scheduler(options) for _ in range(routers)]
+        self.pools = [router.add_model(MODEL) for router in self.routers]
+        self.engines: dict[str, engine.Scheduler] = {}
+        self._shares_load = shares_load and routers > 1
         self._mirrors: dict[str, list[CacheMirror]] = {}
+        self._waiting: dict[Ticket, _Request] = {}
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._order, self._turns = count(), count()
+        #: Requests that are open, and events that the caller has planned.
+        self._unfinished = 0
+        self._is_poll_planned = False
         #: For each busy replica, when its batch began and will end.
         self._batches: dict[str, tuple[float, float]] = {}
-        for number, hardware in enumerate(scenario.fleet):
+        for pool in self.pools:
+            pool.routers = routers if shares_load else 1
+        for number, hardware in enumerate(fleet):
             name = f"replica-{number}"
-            self._schedulers[name] = Scheduler(hardware, publishes=kv_events)
+            self.engines[name] = engine.Scheduler(hardware, publishes=kv_events)
             self._mirrors[name] = []
-            for placer in self.placers:
-                replica = placer.add(name, hardware.cache_tokens)
+            for pool in self.pools:
+                replica = pool.add(name, hardware.cache_tokens)
                 if kv_events:
-                    self._mirrors[name].append(mirror := CacheMirror(placer.index, replica, MODEL))
-                    mirror.budget = max_blocks // len(scenario.fleet)
+                    self._mirrors[name].append(mirror := CacheMirror(pool.index, replica, MODEL))
+                    mirror.budget = max_blocks // len(fleet)
+        self._plan(_REPORT_SECONDS, self._report)
 
-    def run(self, rate: float) -> Result:
-        for number, due in enumerate(self._scenario.arrivals(rate)):
-            self._at(due, partial(self._arrive, number))
-        self._at(_REPORT_SECONDS, self._report)
-        while self._open:
+    def at(self, when: float, happen: Callable[[], None]) -> None:
+        def once() -> None:
+            self._unfinished -= 1
+            happen()
+
+        self._unfinished += 1
+        self._plan(when, once)
+
+    def send(
+        self,
+        key: Key,
+        prompt: bytes,
+        answer: bytes,
+        on_done: Callable[[Outcome], None],
+        tenant: str = "",
+        salt: str = "",
+        router: int | None = None,
+    ) -> None:
+        """A request arrives now; by default at each router in turn. Tokens are packed."""
+        router = (next(self._turns) if router is None else router) % len(self.routers)
+        request = _Request(router, self.now, prompt, answer, salt, on_done, Outcome())
+        demand = Demand(MODEL, TenantShare(tenant), key, answer_limit=len(answer) // TOKEN_BYTES)
+        self._unfinished += 1
+        result = self.routers[router].submit(demand, self.now)
+        if isinstance(result, Ticket):
+            self._waiting[result] = request
+        else:
+            self._carry_out(request, result)
+
+    def run(self) -> None:
+        """Until no request is open and nothing is planned."""
+        while self._unfinished:
             self.now, _, happen = heapq.heappop(self._agenda)
             happen()
-            self._release()
-        work = [scheduler.load().total_prefill_busy_us for scheduler in self._schedulers.values()]
-        return summarize(self._scenario, self.outcomes, work)
+            if self._waiting:
+                self._poll()
 
-    def _at(self, when: float, happen: Callable[[], None]) -> None:
+    def _plan(self, when: float, happen: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (when, next(self._order), happen))
 
-    def _arrive(self, number: int) -> None:
-        request = self._scenario.workload.requests[number]
-        key = self._keyer.key(request.api.shape, request.prompt(), MODEL)
-        gate, party = self._gates[number % len(self._gates)], Party(request.tenant)
-        if gate.lets_through(party, self.now) or not self._queues:
-            self._place(number, key, self.now, EVERY_REPLICA)
-        else:
-            gate.queue.add(Waiter(party, key, 0, self.now, number))
+    def _poll(self) -> None:
+        for router in self.routers:
+            for ticket, result in router.poll(self.now):
+                self._carry_out(self._waiting.pop(ticket), result)
+        if self._waiting and not self._is_poll_planned:
+            self._is_poll_planned = True
+            self._plan(self.now + _POLL_SECONDS, self._on_timer)
 
-    def _release(self) -> None:
-        for gate in self._gates:
-            while released := gate.release(self.now):
-                waiter, among = released
-                assert waiter.key
-                self._place(waiter.item, waiter.key, waiter.since, among)
-            if gate.queue and not self._is_ticking:
-                self._is_ticking = True
-                self._at(self.now + _QUEUE_TICK_SECONDS, self._tick)
+    def _on_timer(self) -> None:
+        self._is_poll_planned = False
 
-    def _tick(self) -> None:
-        self._is_ticking = False
-
-    def _place(self, number: int, key: Key, arrived: float, among: int) -> None:
-        request, router = self._scenario.workload.requests[number], number % len(self.placers)
-        shape, body, keyer = request.api.shape, request.prompt(), self._keyer
-        placer, gate, party = self.placers[router], self._gates[router], Party(request.tenant)
-        keeps_spare = gate.keeps_spare_from(party, self.now)
-        placement = placer.place(
-            key, self.now, answer_limit=request.answer, among=among, keeps_spare=keeps_spare
-        )
-        assert placement
-        gate.enter(party)
-        name = placement.replica.name
-        for other in self.placers:
-            if other is not placer and self.shares_news and placer.policy is Policy.PREFIX:
-                self._at(self.now + _NEWS_SECONDS, partial(other.hear_of, name, key))
-        self._share_load(name)
-        job = Job(
-            keyer.tokens(keyer.prompts(shape, body)[0]),
-            filler_answer(number, request.answer),
-            partial(self._progress, number, arrived, placement),
-            (request.salt, ""),
-        )
-        scheduler = self._schedulers[name]
-        if not scheduler.fits(job):
-            scheduler.abort(job)
+    def _carry_out(self, request: _Request, result: Lease | Refusal) -> None:
+        request.outcome.queued = self.now - request.arrived
+        if isinstance(result, Refusal):
+            request.outcome.first_token = request.outcome.queued
+            self._finish(request, failed=True)
             return
-        scheduler.waiting.append(job)
+        name = result.replica.name
+        self._share_load(name)
+        progress = partial(self._progress, request, result)
+        job = engine.Job(request.prompt, request.answer, progress, (request.salt, ""))
+        replica = self.engines[name]
+        if not replica.fits(job):
+            replica.abort(job)
+            return
+        replica.waiting.append(job)
         if name not in self._batches:
             self._begin(name)
-        elif seconds := scheduler.cut_short(self.now - (began := self._batches[name][0])):
-            self._wait(name, began, seconds)
+        elif seconds := replica.cut_short(self.now - (began := self._batches[name][0])):
+            self._await_batch(name, began, seconds)
 
-    def _progress(self, number: int, arrived: float, placement: Placement, job: Job) -> None:
-        outcome, router = self.outcomes[number], number % len(self.placers)
-        placer = self.placers[router]
+    def _progress(self, request: _Request, lease: Lease, job: engine.Job) -> None:
+        outcome, name = request.outcome, lease.replica.name
         if outcome.replica is None:
-            outcome.replica, outcome.first_token = placement.replica.name, self.now - arrived
-            placer.first_token(placement, self.now)
+            outcome.replica, outcome.first_token = name, self.now - request.arrived
+            if not job.aborted:
+                lease.confirm(self.now)
+                self._share_placement(request.router, lease)
         elif not job.done:
             return
         if job.done:
-            outcome.total, outcome.failed = self.now - arrived, job.aborted
             if not job.aborted:
                 outcome.prompt, outcome.cached = job.prompt_tokens, job.cached
-            placer.finish(placement, Usage(job.prompt_tokens, outcome.cached, job.written))
-            self._gates[router].leave(Party(self._scenario.workload.requests[number].tenant))
-            self._open -= 1
-        self._share_load(placement.replica.name)
+            lease.close(Usage(job.prompt_tokens, outcome.cached, job.written))
+            # Not at once: the caller may send its next request, and the engine is in mid-step.
+            self._plan(self.now, partial(self._finish, request, job.aborted))
+        self._share_load(name)
+
+    def _finish(self, request: _Request, failed: bool) -> None:
+        request.outcome.total, request.outcome.failed = self.now - request.arrived, failed
+        self._unfinished -= 1
+        request.on_done(request.outcome)
+
+    def _share_placement(self, router: int, lease: Lease) -> None:
+        if self._shares_load and lease.key and lease.choice.used_index:
+            for pool in self.pools[:router] + self.pools[router + 1 :]:
+                hear = partial(pool.take_peer_placement, lease.replica.name, lease.key)
+                self._plan(self.now + _PEER_SECONDS, hear)
 
     def _share_load(self, name: str) -> None:
-        if len(self.placers) == 1 or not self.shares_news:
+        if not self._shares_load:
             return
-        views = [placer.replicas[name] for placer in self.placers]
-        active, queued = sum(v.own_active for v in views), sum(v.own_queued for v in views)
-        for placer, view in zip(self.placers, views, strict=True):
-            others = name, active - view.own_active, queued - view.own_queued
-            heard_at = self.now + _NEWS_SECONDS
-            self._at(heard_at, partial(placer.set_peer_load, *others, heard_at))
+        views = [pool.replicas[name] for pool in self.pools]
+        in_flight = sum(view.own_in_flight for view in views)
+        queued = sum(view.own_queued_tokens for view in views)
+        heard_at = self.now + _PEER_SECONDS
+        for pool, view in zip(self.pools, views, strict=True):
+            others = {name: (in_flight - view.own_in_flight, queued - view.own_queued_tokens)}
+            self._plan(heard_at, partial(pool.take_peer_loads, others, heard_at))
 
     def _begin(self, name: str) -> None:
-        scheduler = self._schedulers[name]
-        if (seconds := scheduler.begin(most_steps=2**31)) is not None:
-            self._wait(name, self.now, seconds)
-        if events := scheduler.cache.events:
-            scheduler.cache.events = []
+        replica = self.engines[name]
+        if (seconds := replica.begin(most_steps=2**31)) is not None:
+            self._await_batch(name, self.now, seconds)
+        if events := replica.cache.events:
+            replica.cache.events = []
             for mirror in self._mirrors[name]:
                 mirror.apply(events)
 
-    def _wait(self, name: str, began: float, seconds: float) -> None:
+    def _await_batch(self, name: str, began: float, seconds: float) -> None:
         batch = self._batches[name] = began, began + seconds
-        self._at(began + seconds, partial(self._end, name, batch))
+        self._plan(began + seconds, partial(self._end, name, batch))
 
     def _end(self, name: str, batch: tuple[float, float]) -> None:
         if self._batches.get(name) is batch:  # otherwise it was cut short
             del self._batches[name]
-            self._schedulers[name].end()
+            self.engines[name].end()
             self._begin(name)
 
     def _report(self) -> None:
-        loads = {name: scheduler.load() for name, scheduler in self._schedulers.items()}
-        for placer in self.placers:
+        loads = {name: replica.load() for name, replica in self.engines.items()}
+        for pool in self.pools:
             for name, load in loads.items():
-                placer.take_report(name, load)
-            placer.learn()
-        self._at(self.now + _REPORT_SECONDS, self._report)
+                pool.take_report(name, load)
+            pool.update_estimates()
+        self._plan(self.now + _REPORT_SECONDS, self._report)
+
+
+def run_scenario(fleet: VirtualFleet, scenario: Scenario, keyer: Keyer, rate: float) -> Result:
+    """Send a workload's requests at this many a second."""
+    requests = scenario.workload.requests
+    outcomes = [Outcome() for _ in requests]
+
+    def arrive(number: int) -> None:
+        request = requests[number]
+        shape, body = request.api.shape, request.prompt()
+        fleet.send(
+            keyer.key(shape, body, MODEL),
+            keyer.tokens(keyer.prompts(shape, body)[0]),
+            filler_answer(number, request.answer),
+            partial(outcomes.__setitem__, number),
+            request.tenant,
+            request.salt,
+        )
+
+    for number, due in enumerate(scenario.arrivals(rate)):
+        fleet.at(due, partial(arrive, number))
+    fleet.run()
+    work = [replica.load().total_prefill_busy_us for replica in fleet.engines.values()]
+    return summarize(scenario, outcomes, work)

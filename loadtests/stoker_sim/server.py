@@ -74,6 +74,8 @@ class SimulatedReplica:
         self.faults = Faults()
         #: Paths that answer with a status of a test's choice; None hangs.
         self.broken_paths: dict[str, int | None] = {}
+        #: The LoRA adapters that it has loaded. They change no answer.
+        self.adapters: set[str] = set()
         #: The next answers' text, in place of filler words.
         self.scripted: deque[str] = deque()
         self.received: deque[Received] = deque(maxlen=config.remember)
@@ -241,7 +243,8 @@ class SimulatedReplica:
         name = self.config.model
         card = {"id": name, "object": "model", "created": 0, "owned_by": "sglang", "root": name}
         card |= {"parent": None, "max_model_len": self.config.context_tokens}
-        return _json({"object": "list", "data": [card]})
+        adapters = [card | {"id": each, "parent": name} for each in sorted(self.adapters)]
+        return _json({"object": "list", "data": [card, *adapters]})
 
     async def _loads(self, request: web.Request) -> web.Response:
         loads = []
@@ -293,6 +296,9 @@ class SimulatedReplica:
         try:
             body = json.loads(await request.read())
             prompts = self._prompts(api, body)
+            base, _, adapter = str(body.get("model")).rpartition(":")
+            if self.adapters and base == self.config.model and adapter not in self.adapters:
+                raise ValueError(f"The LoRA adapter {adapter} has never been loaded.")
             if not api.computes:
                 return _json({"input_tokens": len(prompts[0]) // TOKEN_BYTES})
             answer, generation = self._prepare(api, request, body, prompts)
@@ -362,7 +368,7 @@ class SimulatedReplica:
             total = job.prompt_tokens + job.answer_tokens
             if not job.prompt or total > self.config.context_tokens or not rank.scheduler.fits(job):
                 raise ValueError(
-                    f"The input ({job.prompt_tokens} tokens) does not fit the context."
+                    f"The input ({job.prompt_tokens} tokens) does not fit the context length."
                 )
             job.ignore_eos = isinstance(sampling, dict) and bool(sampling.get("ignore_eos"))
             if api.takes_salt:

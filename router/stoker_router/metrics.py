@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from operator import truediv
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from stoker.runtime.service import lag_histogram
-from stoker.scheduling.bookings import Replica
-from stoker.scheduling.placer import Placer
+from stoker.scheduling.pool import Pool
 from stoker.scheduling.queue import FairQueue
+from stoker.scheduling.replica import Replica
 from stoker.wire.usage import Usage
 
 M = TypeVar("M", Counter, Gauge, Histogram)
@@ -18,13 +18,15 @@ M = TypeVar("M", Counter, Gauge, Histogram)
 #: No registered name has parentheses.
 INLINE, OTHER = "(inline)", "(other)"
 _MOST_SCHEMA_LABELS = 200
-_MOST_TENANT_LABELS, _MOST_STRANGER_LABELS = 1000, 32
+_MOST_TENANT_LABELS, _MOST_ANONYMOUS_LABELS = 1000, 32
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300)
 _STEP_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
 _OF_REPLICA = ("model", "replica")
 
 
 class Metrics:
+    """Every metric of one router, in a registry of its own."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -185,17 +187,16 @@ class Metrics:
         self.quarantined = gauge("quarantined_schemas", "Grammars in quarantine.")
         self.registry_up = gauge("registry_up", "1 while the registry's store answers.")
 
-    def watch_model(self, model: str, placer: Placer, queue: FairQueue[Any]) -> None:
+    def watch_model(self, model: str, pool: Pool, queue: FairQueue) -> None:
         self.queue_requests.labels(model).set_function(lambda: len(queue))
         self.queue_bytes.labels(model).set_function(lambda: queue.bytes)
         self.resumed.labels(model)
-        self.index_blocks.labels(model).set_function(lambda: len(placer.index))
-        replicas = placer.replicas.values()
-        self.serving.labels(model).set_function(lambda: sum(r.usable for r in replicas))
+        self.index_blocks.labels(model).set_function(lambda: len(pool.index))
+        self.serving.labels(model).set_function(lambda: len(pool.serving))
 
-    def of_tenant(self, name: str, is_stranger: bool) -> "TenantMetrics":
-        """A stranger's name comes from a request, so few of them get series."""
-        most = _MOST_STRANGER_LABELS if is_stranger else _MOST_TENANT_LABELS
+    def of_tenant(self, name: str, is_anonymous: bool) -> "TenantMetrics":
+        """An anonymous tenant's name comes from a request, so few of them get series."""
+        most = _MOST_ANONYMOUS_LABELS if is_anonymous else _MOST_TENANT_LABELS
         if name not in self.tenants and len(self.tenants) >= most:
             name = OTHER
         if name not in self.tenants:
@@ -241,7 +242,7 @@ def children(metric: M, labels: Iterable[str]) -> Callable[..., M]:
 
 
 class TenantMetrics:
-    """A tenant has no series until it has sent a request."""
+    """One tenant's series. There are none until it has sent a request."""
 
     def __init__(self, metrics: Metrics, name: str) -> None:
         self.name = name
@@ -264,7 +265,9 @@ class TenantMetrics:
 
 
 class ReplicaMetrics:
-    def __init__(self, metrics: Metrics, model: str, placer: Placer, replica: Replica) -> None:
+    """One replica's series."""
+
+    def __init__(self, metrics: Metrics, model: str, pool: Pool, replica: Replica) -> None:
         labels = model, replica.name
         self.requests = children(metrics.requests, labels)
         self.errors = children(metrics.errors, labels)
@@ -275,11 +278,11 @@ class ReplicaMetrics:
         self.grammar_failures = metrics.grammar_failures.labels(*labels)
         self._prompt_tokens = metrics.prompt_tokens.labels(*labels)
         self._cached_tokens = children(metrics.cached_tokens, labels)
-        metrics.up.labels(*labels).set_function(lambda: replica.usable)
-        metrics.in_flight.labels(*labels).set_function(lambda: replica.own_active)
-        metrics.queued.labels(*labels).set_function(lambda: replica.own_queued)
+        metrics.up.labels(*labels).set_function(lambda: replica.is_serving)
+        metrics.in_flight.labels(*labels).set_function(lambda: replica.own_in_flight)
+        metrics.queued.labels(*labels).set_function(lambda: replica.own_queued_tokens)
         fill = metrics.cache_fill.labels(*labels)
-        fill.set_function(lambda: truediv(*placer.index.fill(replica.bit)))
+        fill.set_function(lambda: truediv(*pool.index.fill(replica.bit)))
 
     def count_tokens(self, usage: Usage) -> None:
         self._prompt_tokens.inc(usage.prompt)

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 from stoker.errors import StokerError
 from stoker.runtime.settings import check_keys, check_logging, check_worker_url, flag
-from stoker.scheduling.choice import Policy
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS
+from stoker.scheduling.placement import Policy
+from stoker.scheduling.scheduler import Options
 from stoker.schemas.text import MAX_BYTES
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """One field for each flag of `stoker router`."""
+
     host: str = flag("127.0.0.1", "address for both ports", "HOST")
     port: int = flag(30000, "client port", "PORT", most=65535)
     prometheus_port: int = flag(29000, "admin port: metrics and probes", "PORT", most=65535)
@@ -99,6 +102,16 @@ class Settings:
     @property
     def has_keys(self) -> bool:
         return bool(self.api_key or self.client_key or self.keys_file)
+
+    @property
+    def scheduling(self) -> Options:
+        return Options(
+            policy=self.policy,
+            max_index_blocks=self.max_index_blocks,
+            has_queue=not self.disable_queue,
+            queue_timeout=self.queue_timeout_secs,
+            max_queue_bytes=self.max_queue_size,
+        )
 
     def __post_init__(self) -> None:
         if bool(self.worker_urls) == self.service_discovery:

@@ -98,3 +98,19 @@ async def test_the_demo_falls_back_to_simulated_replicas_and_leaves_nothing_behi
         assert demo.child.wait() == 0
         assert len(children) == 3  # the replicas, the router, and its child that checks schemas
         await until(lambda: all(map(has_ended, children)))
+
+
+async def test_a_router_that_runs_out_of_files_says_so_and_keeps_its_replicas(bed):
+    (replica,) = await bed.replicas()
+    process, client, _admin = await start_router(bed, STOKER, replica)
+    psutil.Process(process.child.pid).rlimit(psutil.RLIMIT_NOFILE, (200, 200))
+    replica.faults.pause_after = 0
+    sends = [asyncio.create_task(client.post(chat(f"number {n}"))) for n in range(150)]
+    await until(lambda: len(replica.generations) + sum(send.done() for send in sends) == 150)
+    replica.resume()
+    replies = [
+        r for r in await asyncio.gather(*sends, return_exceptions=True) if hasattr(r, "status")
+    ]
+    assert {r.json["error"]["code"] for r in replies if r.status != 200} <= {"router_overloaded"}
+    assert 0 < sum(reply.status == 200 for reply in replies) < 150
+    assert "unreachable" not in process.output()

@@ -45,6 +45,21 @@ async def test_a_router_is_ready_without_pods_or_redis_and_serves_when_one_comes
     assert (await served.post(chat())).replica == "six"
 
 
+async def test_a_model_whose_only_pod_is_pending_is_unavailable_and_not_unknown(
+    discovering, space, engine_at
+):
+    await engine_at("127.0.0.2")
+    await space.add_pod("a", "127.0.0.2")
+    await space.add_pod("pending", None)
+    served = await discovering()
+    await until(lambda: served.usable)
+    reply = await served.post(chat(model="other"))
+    assert (reply.status, reply.headers["retry-after"]) == (503, "1")
+    await space.kubectl("delete", "pod", "pending")
+    await until(lambda: not served.router.fleet.has_pending_pods)
+    assert (await served.post(chat(model="other"))).status == 404
+
+
 @pytest.mark.parametrize("change", ["no address", "unready", "relabelled", "terminating"])
 async def test_a_changed_pod_gets_no_new_request_and_finishes_its_streams(
     discovering, space, engine_at, change

@@ -8,7 +8,7 @@ import pytest
 
 from scripts.engines import MODEL as ENGINE_MODEL
 from scripts.engines import real_engines
-from stoker.scheduling.choice import Policy
+from stoker.scheduling.placement import Policy
 from tests.engine.conftest import CACHE_TOKENS
 from tests.router.fleet.test_kv_events import believed
 from tests.support import CHAT, INSTANT, MODEL, chat, request_for, text, until

@@ -22,8 +22,8 @@ with atheris.instrument_imports(include=["stoker", "stoker_router"]):
     from stoker.wire.continuation import can_continue, continuation
     from stoker.wire.stream import StreamScanner
     from stoker.wire.transcript import Transcript
+    from stoker_router.http.exchange import Exchange
     from stoker_router.http.upstream import Connection
-    from stoker_router.proxy.exchange import Exchange
     from stoker_router.tenancy import keys_file
     from stoker_sim.answers import Answer, Choice
 

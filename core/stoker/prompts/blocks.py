@@ -104,6 +104,8 @@ class Key:
     tokens: int
     blocks: list[int]
     opening: Opening | None = None
+    #: For a batch, the tokens of its longest prompt.
+    longest: int = 0
 
     def path(self) -> list[int]:
         """Every hash that names a prefix of this prompt, shortest first."""

@@ -90,6 +90,7 @@ class Keyer:
         for other in others:
             sibling = self._key(seed, other)
             shared = len(commonprefix([key.blocks, sibling.blocks]))  # noqa: RUF071
+            key.longest = max(key.longest or key.tokens, sibling.tokens)
             key.tokens += sibling.tokens - tokens_in(shared)
         return key
 

@@ -3,17 +3,20 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from time import monotonic
 from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+FIRST_RESTART_SECONDS, LONGEST_RESTART_SECONDS = 0.1, 10.0
+
 
 class Tasks:
-    """Unlike a task group, one task's failure is logged and leaves the others running."""
+    """Owns background tasks. One's failure is logged, and leaves the others running."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
@@ -23,6 +26,10 @@ class Tasks:
         self._running.add(task)
         task.add_done_callback(self._ended)
         return task
+
+    def supervise(self, loop: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+        """Run a background loop, and start it again whenever it fails."""
+        return self.start(_restarting(loop))
 
     async def stop(self) -> None:
         # A task group, or a library's `wait_for`, can swallow a cancellation.
@@ -35,6 +42,21 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed", exc_info=error)
+
+
+async def _restarting(loop: Callable[[], Awaitable[object]]) -> None:
+    pause = FIRST_RESTART_SECONDS
+    while True:
+        began = monotonic()
+        try:
+            await loop()
+            return
+        except Exception:
+            log.exception("%s failed, and is restarted", getattr(loop, "__qualname__", "a loop"))
+        if monotonic() - began > LONGEST_RESTART_SECONDS:
+            pause = FIRST_RESTART_SECONDS
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, LONGEST_RESTART_SECONDS)
 
 
 async def together(works: Iterable[Coroutine[Any, Any, None]]) -> None:

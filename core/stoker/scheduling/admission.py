@@ -1,165 +1,173 @@
-"""One model's door: requests wait here while no replica has room."""
+"""Decide whether a request goes to a replica now, or waits in the router's queue.
+
+An engine serves first come, first served, so fairness is only possible for what has not been sent
+yet. While several tenants are active, replicas are therefore fed just in time. A tenant *under its
+share* of the open requests may skip that pacing, and may use the slots kept as headroom.
+"""
 
 import math
-from typing import Generic, TypeVar
 
-from stoker.scheduling.bookings import Replica
-from stoker.scheduling.placer import EVERY_REPLICA, Placer
-from stoker.scheduling.queue import FairQueue, Party, Waiter
+from stoker.scheduling.bookings import Bookings
+from stoker.scheduling.demand import Demand, TenantShare
+from stoker.scheduling.pool import Pool
+from stoker.scheduling.queue import FairQueue, Ticket
+from stoker.scheduling.replica import Replica
 
-T = TypeVar("T")
-
-#: Seconds of prefill that may wait in an engine: of a lone or light tenant, and of any other.
+#: Seconds of prefill that may wait inside an engine: for a tenant that is alone or under its
+#: share, and for any other. More keeps the GPU fed, and delays whoever comes next.
 _LOOSE_BACKLOG, _TIGHT_BACKLOG = 2.0, 0.02
 #: A replica that is about to run dry gets a few requests together, since each batch costs a pass.
-#: Longer batches give more throughput, and keep a light tenant waiting longer.
+#: Longer batches give more throughput, and keep a quiet tenant waiting longer.
 _BATCH_REQUESTS, _BATCH_BACKLOG = 4, 0.14
-#: A batch need only outlast the others by this. Replicas then take turns at being free.
+#: Seconds between replicas' batch ends, so that one is always about to be free.
 _STAGGER = 0.08
-#: A tenant is light below this part of its fair share of the open requests, and this debt.
-_LIGHT_SHARE, _LIGHT_DEBT = 0.75, 16_384
-#: Slots are kept for light tenants until a single one has been alone for this long.
-_COMPANY_SECONDS = 300
-#: Prefill that is done twice stalls others too, so a light tenant must save this many times it.
+#: A tenant is under its share below this part of its fair share of the open requests, as long as
+#: it owes the queue fewer tokens than this. Higher values let a second flood pass as quiet.
+_UNDER_SHARE, _MOST_DEBT = 0.75, 16_384
+#: Headroom is kept until one tenant has been alone this long. It costs a little throughput.
+_MULTI_TENANT_SECONDS = 300
+#: Prefill that is done twice stalls others too, so leaving a prefix must save this many times it.
 _PRICE_OF_A_MISS = 3
-_LEAST_CHARGE, _TRIFLING_TOKENS = 16, 128
+#: No request is free, and a prefix this short is not worth a wait.
+_LEAST_CHARGE, _NEGLIGIBLE_TOKENS = 16, 128
 
 
-class Gate(Generic[T]):
-    def __init__(self, placer: Placer) -> None:
-        self.queue: FairQueue[T] = FairQueue()
-        #: Sequences that have been let in and are still open.
-        self.inside: dict[Party, int] = {}
-        self.open = 0
-        self._weights = 0.0
-        #: How many share these replicas, this one included.
-        self.routers = 1
-        self._placer = placer
-        self._last_party: Party | None = None
-        self._company_until = -math.inf
+class Admission:
+    """One pool's queue, and the rules for leaving it."""
+
+    def __init__(self, pool: Pool, bookings: Bookings) -> None:
+        self.queue = FairQueue()
+        self._pool = pool
+        self._bookings = bookings
+        self._last_tenant: TenantShare | None = None
+        self._multi_tenant_until = -math.inf
         #: For each replica that is being given a batch, the open requests that complete it.
         self._batches: dict[Replica, int] = {}
 
-    def lets_through(self, party: Party, now: float, only: int = 0) -> bool:
-        """Call on each arrival. If it says no, add a waiter to the queue."""
-        if party != self._last_party:
-            if self._last_party:
-                self._company_until = now + _COMPANY_SECONDS
-            self._last_party = party
-        self._placer.is_contested = now < self._company_until
+    def note_arrival(self, tenant: TenantShare, now: float) -> None:
+        if tenant != self._last_tenant:
+            if self._last_tenant:
+                self._multi_tenant_until = now + _MULTI_TENANT_SECONDS
+            self._last_tenant = tenant
+        self._pool.is_multi_tenant = now < self._multi_tenant_until
+
+    def must_wait(self, eligible: int, now: float) -> bool:
+        """Whether a new request that can go to these replicas has to take a ticket."""
+        pool = self._pool
+        if not eligible & pool.serving_bits:
+            return False  # it is pinned to a replica out of service, where no room will come
         if self.queue.count:
-            return False
-        serving = self._placer.serving
-        if only:
-            serving = [replica for replica in serving if replica.bit == only]
-        for replica in serving:  # the usual case, at a fraction of the cost
-            taken = replica.active + replica.unseen_active + replica.batched
-            if not replica.queued and 2 * taken < replica.slots:
-                return True
-        self._placer.advance(now)
-        for replica in serving:
-            if self._has_slot(replica, now < self._company_until) and self._is_due(replica, now):
-                return True
-        return not serving  # placement will say that there is none
-
-    def keeps_spare_from(self, party: Party, now: float) -> bool:
-        return now < self._company_until and not self._is_light(party)
-
-    def enter(self, party: Party, width: int = 1) -> None:
-        if not (before := self.inside.get(party, 0)):
-            self._weights += party.weight
-        self.inside[party] = before + width
-        self.open += width
-
-    def leave(self, party: Party, width: int = 1) -> None:
-        if left := self.inside.pop(party) - width:
-            self.inside[party] = left
-        else:
-            self._weights = self._weights - party.weight if self.inside else 0.0
-        self.open -= width
-
-    def release(self, now: float) -> tuple[Waiter[T], int] | None:
-        """Take the next waiter that there is room for, with the replicas to place it among.
-        Place it before asking again.
-        """
-        if not self.queue:
-            self._batches.clear()
-            return None
-        placer = self._placer
-        placer.advance(now)
-        serving = sum(replica.bit for replica in placer.serving)
-        room, line = self._room(now), None
-        closed = serving & ~room
-        if room or not serving:
-            line = self.queue.next_line(closed)
-        if line is None and (able := self._able(now)):
-            # A light tenant goes to the replica that can start on it first.
-            room, closed = min(able)[1], serving & ~sum(bit for _, bit in able)
-            solvent = (
-                each for each in self.queue.contenders(closed) if each.deficit > -_LIGHT_DEBT
-            )
-            line = next((each for each in solvent if self._is_light(each.party)), None)
-        if line is None:
-            return None
-        waiter = line.warmest(closed, lambda waiter: placer.loss_among(waiter.key, room))
-        self.queue.take(waiter, max(placer.work_of(waiter.key, waiter.width), _LEAST_CHARGE))
-        return waiter, EVERY_REPLICA if self._is_better_off_elsewhere(waiter, room, now) else room
-
-    def _is_better_off_elsewhere(self, waiter: Waiter[T], room: int, now: float) -> bool:
-        """Whether its prefix is worth the wait at a replica that has no room."""
-        placer = self._placer
-        lost = placer.loss_among(waiter.key, room)
-        if waiter.key is None or lost <= _TRIFLING_TOKENS:
-            return False
-        if not self._is_light(waiter.party):
             return True
-        there, here = (
-            min(placer.backlog(replica, now) for replica in placer.serving if replica.bit & bits)
-            for bits in (placer.holders_of(waiter.key), room)
+        self._batches.clear()
+        for replica in pool.serving.values():  # the usual case, at a fraction of the cost
+            running = replica.sequences + replica.external_requests
+            is_idle = not replica.queued_tokens and 2 * running < replica.max_running
+            if is_idle and replica.bit & eligible:
+                return False
+        return not any(
+            self._has_slot(replica, pool.is_multi_tenant) and self._needs_prefill(replica, now)
+            for replica in pool.serving.values()
+            if replica.bit & eligible
         )
-        return there - here < _PRICE_OF_A_MISS * lost / placer.conditions.rates.prefill
 
-    def _room(self, now: float) -> int:
-        """The replicas that any tenant may be sent to, as bits."""
-        room, placer = 0, self._placer
-        backlogs = {replica: placer.backlog(replica, now) for replica in placer.serving}
-        others = (seconds for r, seconds in backlogs.items() if r not in self._batches)
+    def leaves_headroom(self, tenant: TenantShare) -> bool:
+        return self._pool.is_multi_tenant and not self._is_under_share(tenant)
+
+    def release(self, now: float) -> tuple[Ticket, int] | None:
+        """Take the next ticket that there is room for, with the replicas to place it among.
+
+        Commit it before asking again.
+        """
+        if not self.queue.count:
+            return None
+        usable = with_room = self._room_for_anyone(now)
+        turn = self.queue.next_turn(usable) if usable else None
+        if turn is None and (backlogs := self._room_for_quiet_tenants(now)):
+            # Such a tenant goes to the replica that can start on it first.
+            usable, with_room = sum(bit for _, bit in backlogs), min(backlogs)[1]
+            solvent = (each for each in self.queue.contenders(usable) if each.deficit > -_MOST_DEBT)
+            turn = next((each for each in solvent if self._is_under_share(each.tenant)), None)
+        if turn is None:
+            return None
+        ticket = turn.select(usable, lambda ticket: self._lost_tokens(ticket, with_room))
+        self.queue.take(ticket, max(self._work_of(ticket.demand, ticket.eligible), _LEAST_CHARGE))
+        if self._should_wait_for_prefix(ticket, with_room, now):
+            return ticket, ticket.eligible
+        return ticket, ticket.eligible & with_room or ticket.eligible & usable
+
+    def _should_wait_for_prefix(self, ticket: Ticket, with_room: int, now: float) -> bool:
+        """Whether its prefix is worth the wait at a replica that has no room."""
+        lost = self._lost_tokens(ticket, with_room)
+        if lost <= _NEGLIGIBLE_TOKENS:
+            return False
+        if not self._is_under_share(ticket.demand.tenant):
+            return True
+        pool = self._pool
+        rates = pool.estimates.rates
+        there, here = (
+            min(each.backlog(rates, now) for each in pool.serving.values() if each.bit & bits)
+            for bits in (pool.matches(ticket.demand, ticket.eligible)[0][1], with_room)
+        )
+        return there - here < _PRICE_OF_A_MISS * lost / rates.prefill
+
+    def _lost_tokens(self, ticket: Ticket, with_room: int) -> int:
+        """The cached tokens that a request loses by keeping to these replicas."""
+        if not ticket.demand.key or ticket.eligible & with_room in (0, ticket.eligible):
+            return 0
+        matches = self._pool.matches(ticket.demand, ticket.eligible)
+        return matches[0][0] - next(held for held, group in matches if group & with_room)
+
+    def _work_of(self, demand: Demand, eligible: int) -> float:
+        """The tokens that a request is expected to compute: the uncached ones, and answers."""
+        answers = demand.sequences * self._pool.typical_answer
+        if demand.key is None:
+            return answers
+        return demand.key.tokens - self._pool.matches(demand, eligible)[0][0] + answers
+
+    def _room_for_anyone(self, now: float) -> int:
+        """The replicas that any tenant may be sent to, as bits. This starts and ends batches."""
+        room, pool = 0, self._pool
+        backlogs = {each: each.backlog(pool.estimates.rates, now) for each in pool.serving.values()}
+        others = (seconds for each, seconds in backlogs.items() if each not in self._batches)
         enough = min(max(others, default=0) + _STAGGER, _BATCH_BACKLOG)
+        before, self._batches = self._batches, {}
         for replica, backlog in backlogs.items():
-            limit = self._batches.pop(replica, 0)
-            if not self._has_slot(replica, keeps_spare=now < self._company_until):
+            if not self._has_slot(replica, pool.is_multi_tenant):
                 continue
-            if replica.own_active < limit and backlog < enough:
-                self._batches[replica] = limit
-            elif self._is_due(replica, now):
-                self._batches[replica] = replica.own_active + _BATCH_REQUESTS
+            if replica.own_in_flight < before.get(replica, 0) and backlog < enough:
+                self._batches[replica] = before[replica]
+            elif self._needs_prefill(replica, now):
+                self._batches[replica] = replica.own_in_flight + _BATCH_REQUESTS
             else:
                 continue
             room |= replica.bit
         return room
 
-    def _able(self, now: float) -> list[tuple[float, int]]:
-        """The replicas that a light tenant may be sent to: each one's backlog and bit."""
-        placer = self._placer
-        free = ((placer.backlog(r, now), r.bit) for r in placer.serving if self._has_slot(r))
+    def _room_for_quiet_tenants(self, now: float) -> list[tuple[float, int]]:
+        """The replicas that a tenant under its share may be sent to: each one's backlog and bit."""
+        rates, serving = self._pool.estimates.rates, self._pool.serving.values()
+        free = ((each.backlog(rates, now), each.bit) for each in serving if self._has_slot(each))
         return [(backlog, bit) for backlog, bit in free if backlog < _LOOSE_BACKLOG]
 
-    def _is_light(self, party: Party) -> bool:
-        own = self.inside.get(party, 0)
-        weights = self._weights + (0 if own else party.weight)
-        return own < _LIGHT_SHARE * self.open * party.weight / weights
+    def _is_under_share(self, tenant: TenantShare) -> bool:
+        bookings = self._bookings
+        own = bookings.by_tenant.get(tenant, 0)
+        weights = bookings.weights + (0 if own else tenant.weight)
+        return own < _UNDER_SHARE * bookings.sequences * tenant.weight / weights
 
-    def _has_slot(self, replica: Replica, keeps_spare: bool = False) -> bool:
-        active = replica.active + (replica.unseen_active if self._placer.conditions.unseen else 0)
-        if self.routers > 1:  # it hears late of the room that others make, so it keeps its share
-            active = min(active, replica.own_active * self.routers)
-        return active + replica.batched < replica.slots - (
-            replica.spare_slots if keeps_spare else 0
-        )
+    def _has_slot(self, replica: Replica, leaves_headroom: bool = False) -> bool:
+        pool, running = self._pool, replica.in_flight
+        if pool.estimates.external_share:
+            running += replica.external_requests
+        if pool.routers > 1:  # it hears late of the room that others make, so it keeps its share
+            running = min(running, replica.own_in_flight * pool.routers)
+        slots = replica.max_running - (replica.headroom if leaves_headroom else 0)
+        return running + replica.extra_sequences < slots
 
-    def _is_due(self, replica: Replica, now: float) -> bool:
-        """Whether it is time to send it more to prefill."""
-        if self.routers > 1 and not replica.own_queued:
+    def _needs_prefill(self, replica: Replica, now: float) -> bool:
+        """Whether its backlog is short enough for it to be sent more."""
+        pool = self._pool
+        if pool.routers > 1 and not replica.own_queued_tokens:
             return True
-        limit = _TIGHT_BACKLOG if now < self._company_until else _LOOSE_BACKLOG
-        return self._placer.backlog(replica, now) < limit
+        limit = _TIGHT_BACKLOG if pool.is_multi_tenant else _LOOSE_BACKLOG
+        return replica.backlog(pool.estimates.rates, now) < limit

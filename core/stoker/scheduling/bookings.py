@@ -1,76 +1,160 @@
-"""A replica's load, and one request's part in it."""
+"""Commit a choice, and undo it again. This is the only place where a request changes a pool.
 
-from dataclasses import dataclass, field
+A commit books the request's load and reserves its new blocks, so that the next request sees both.
+Only an answer confirms the prompt: then it enters the index and counts as popular. A request that
+is refused or lost therefore leaves no trace.
+"""
 
-from stoker.scheduling.choice import Reason
-from stoker.scheduling.speeds import UNLIMITED, Meter
+import heapq
+from dataclasses import dataclass
 
+from stoker.prompts.blocks import Key, depth_of
+from stoker.scheduling.demand import Demand, TenantShare
+from stoker.scheduling.index import Reservation
+from stoker.scheduling.placement import Choice
+from stoker.scheduling.pool import Pool
+from stoker.scheduling.replica import Replica
+from stoker.wire.usage import Usage
 
-@dataclass(slots=True, eq=False)
-class Replica:
-    name: str
-    slot: int
-    bit: int
-    usable: bool = True
-    #: Requests in flight and uncached prompt tokens waiting, from every router that we hear of.
-    active: int = 0
-    queued: int = 0
-    #: The part of those two that this router sent.
-    own_active: int = 0
-    own_queued: int = 0
-    #: The slots that this router's batches take beyond their first.
-    batched: int = 0
-    #: Requests in the replica's last report that no router has told us of.
-    unseen_active: int = 0
-    #: The part of `own_queued` that has had ample time for its prefill.
-    overdue: int = 0
-    #: When its queue last moved, or began.
-    moved_at: float = 0.0
-    #: What was queued by then. What came later cannot begin before the queue moves again.
-    under_way: int = 0
-    #: How many requests it can run at once.
-    slots: int = UNLIMITED
-    #: How many reports in a row have shown requests waiting in the engine.
-    reports_with_queue: int = 0
-    slowness: float = 1.0
-    reports_evictions: bool = False
-    meter: Meter = field(default_factory=Meter)
-
-    @property
-    def sequences(self) -> int:
-        return self.active + self.batched
-
-    @property
-    def spare_slots(self) -> int:
-        """What a flood leaves free for other tenants."""
-        return min(self.slots // 16, 2 + self.slots // 64)
-
-    @property
-    def is_queueing(self) -> bool:
-        return self.reports_with_queue > 1
-
-    def add_load(self, active: int, queued: int) -> None:
-        self.active += active
-        self.own_active += active
-        self.queued += queued
-        self.own_queued += queued
+#: A first token is overdue after this many times the expected wait, plus these seconds. Sooner
+#: would flood a replica that is only slow; later would idle one that compiles a grammar.
+_OVERDUE_FACTOR, _OVERDUE_SLACK_SECONDS = 2, 0.25
+#: Pages and blocks end at different places, so counts may differ by this without being wrong.
+_SLACK_TOKENS = 128
+_MOST_STALE_DEADLINES = 1024
 
 
 @dataclass(slots=True, eq=False)
-class Placement:
+class Lease:
+    """The right to send one request to one replica. Whoever gets it must `close` it."""
+
+    demand: Demand
+    choice: Choice
     replica: Replica
-    reason: Reason
-    #: The tokens that the index expects to be cached.
-    predicted: int
-    #: What this request still adds to the replica's `queued`.
-    queued: int
-    #: When the last of the predicted blocks had been used, for `CacheIndex.found_evicted`.
+    #: The prompt as this replica renders it.
+    key: Key | None
+    granted_at: float
+    _bookings: "Bookings"
+    #: What it still adds to the replica's queued tokens.
+    queued_tokens: int
+    #: When the last of its cached blocks had been used before, on the index's own clock.
     last_use: int = 0
-    opens_conversation: bool = False
-    #: The most that any replica in service holds, and any that is out of service.
-    most_held: int = 0
-    stranded: int = 0
-    #: Whether its first token will be seen, and whether that is late.
-    streams: bool = True
+    reservation: Reservation | None = None
     is_overdue: bool = False
-    width: int = 1
+    is_confirmed: bool = False
+    is_closed: bool = False
+    #: Whether it is a conversation's first turn. This is known once it is confirmed.
+    starts_conversation: bool = False
+
+    def confirm(self, now: float) -> None:
+        """The replica has answered, or has begun to."""
+        if not (self.is_confirmed or self.is_closed):
+            self._bookings.confirm(self, now)
+
+    def close(self, usage: Usage | None = None) -> None:
+        """The request has ended, in whatever way."""
+        if not self.is_closed:
+            self._bookings.release(self, usage)
+
+
+class Bookings:
+    """A pool's open leases."""
+
+    def __init__(self, pool: Pool) -> None:
+        #: Open sequences, in all and for each tenant that has any.
+        self.sequences = 0
+        self.by_tenant: dict[TenantShare, int] = {}
+        #: The sum of those tenants' weights.
+        self.weights = 0.0
+        self.commits = 0
+        self._pool = pool
+        #: A heap of the times by which prefills should have ended.
+        self._deadlines: list[tuple[float, int, Lease]] = []
+
+    def commit(self, demand: Demand, choice: Choice, now: float) -> Lease:
+        pool, replica = self._pool, choice.replica
+        rates = pool.estimates.rates
+        key = demand.key_for(replica.capabilities.rendering)
+        tokens = max(key.tokens - choice.cached, 0) if key else 0
+        lease = Lease(demand, choice, replica, key, now, self, tokens)
+        self.commits += 1
+        self._count(demand.tenant, demand.sequences)
+        replica.start_request(tokens, demand.sequences, rates, now)
+        if key and choice.used_index:
+            if depth := depth_of(choice.cached):
+                lease.last_use = pool.index.last_use(replica.bit, key.blocks[depth - 1])
+            lease.reservation = pool.index.reserve(replica.bit, key, depth)
+        if tokens:
+            seconds = replica.queued_tokens * replica.slowness / rates.prefill
+            if demand.streams:
+                seconds = _OVERDUE_FACTOR * seconds + _OVERDUE_SLACK_SECONDS
+            heapq.heappush(self._deadlines, (now + seconds, self.commits, lease))
+        return lease
+
+    def advance(self, now: float) -> None:
+        """Let time pass for the prefills under way."""
+        while self._deadlines and self._deadlines[0][0] <= now:
+            due, _, lease = heapq.heappop(self._deadlines)
+            if lease.demand.streams:
+                lease.is_overdue = True
+                lease.replica.mark_overdue(lease.queued_tokens)
+            else:  # no first token will be seen, so the clock says when its prefill is over
+                _end_prefill(lease, due)
+
+    def confirm(self, lease: Lease, now: float) -> None:
+        lease.is_confirmed = True
+        _end_prefill(lease, now)
+        pool, key, main_key = self._pool, lease.key, lease.demand.key
+        if not (key and main_key and lease.choice.used_index):
+            return
+        if pool.has(lease.replica):
+            pool.index.record(lease.replica.bit, key)
+        self._end_reservation(lease)
+        pool.learn_reuse(lease.choice.cached, key.tokens)
+        lease.starts_conversation = pool.popularity.observe(main_key.path(), main_key.tokens)
+
+    def release(self, lease: Lease, usage: Usage | None) -> None:
+        lease.is_closed = True
+        replica, demand = lease.replica, lease.demand
+        _end_prefill(lease, None)
+        self._end_reservation(lease)
+        replica.end_request(demand.sequences)
+        self._count(demand.tenant, -demand.sequences)
+        if not replica.in_flight and len(self._deadlines) > _MOST_STALE_DEADLINES:
+            self._deadlines = sorted(each for each in self._deadlines if each[2].queued_tokens)
+        if usage and lease.is_confirmed:
+            self._pool.learn_answer(usage.answer)
+            if usage.cached is not None and not replica.reports_evictions:
+                self._correct_index(lease, usage.cached)
+
+    def _correct_index(self, lease: Lease, cached: int) -> None:
+        """Without KV events, the engine's count of cached tokens is all that shows evictions."""
+        pool, expected = self._pool, lease.choice.cached
+        if not pool.has(lease.replica):
+            return
+        if cached + _SLACK_TOKENS < 0.75 * expected:
+            pool.index.found_evicted(lease.replica.bit, lease.last_use)
+        elif expected + _SLACK_TOKENS < cached / 2:
+            pool.index.found_forgotten(lease.replica.bit)
+
+    def _end_reservation(self, lease: Lease) -> None:
+        if lease.reservation:
+            self._pool.index.end_reservation(lease.reservation)
+            lease.reservation = None
+
+    def _count(self, tenant: TenantShare, sequences: int) -> None:
+        self.sequences += sequences
+        before = self.by_tenant.get(tenant, 0)
+        if after := before + sequences:
+            self.by_tenant[tenant] = after
+            if not before:
+                self.weights += tenant.weight
+        else:
+            del self.by_tenant[tenant]
+            self.weights = self.weights - tenant.weight if self.by_tenant else 0.0
+
+
+def _end_prefill(lease: Lease, done_at: float | None) -> None:
+    if lease.queued_tokens:
+        lease.replica.end_prefill(lease.queued_tokens, lease.is_overdue, done_at)
+        lease.queued_tokens = 0

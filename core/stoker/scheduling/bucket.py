@@ -8,7 +8,10 @@ _SECONDS = 60
 
 @dataclass(slots=True)
 class Bucket:
-    """It can be overdrawn, since an answer's length and other routers' spending are known late."""
+    """A token bucket.
+
+    It can be overdrawn, since an answer's length and other routers' spending are known late.
+    """
 
     per_minute: float
     used: float = 0.0

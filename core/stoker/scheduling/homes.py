@@ -9,7 +9,7 @@ _SCORE_BITS = 30  # one digit of a Python int, where multiplying is fastest
 _SCORE_MASK = (1 << _SCORE_BITS) - 1
 
 
-def slot_of(name: str) -> int:
+def hash_point(name: str) -> int:
     """A replica's place in the hash. It is odd, so multiplying by it loses no bit."""
     return xxh3_64_intdigest(name.encode()) & _SCORE_MASK | 1
 
@@ -23,7 +23,9 @@ def home_count(share: float, replicas: int) -> int:
 
 
 class Homes(NamedTuple):
-    #: Every slot, in the order in which this prompt prefers them.
+    """The replicas on which a prefix should live."""
+
+    #: Every replica's hash point, in the order in which this prompt prefers them.
     order: list[int]
     #: The first `wanted` of them are its homes.
     wanted: int
@@ -34,10 +36,10 @@ class Homes(NamedTuple):
 
 
 def find_homes(
-    path: Sequence[int], shares: Iterable[tuple[int, float]], slots: Collection[int]
+    path: Sequence[int], shares: Iterable[tuple[int, float]], points: Collection[int]
 ) -> Homes:
     """Wherever the share drops, the prefix takes the top homes among its parent's homes."""
-    order = list(slots)
+    order = list(points)
     count, depth = len(order), 0
     for depth, share in shares:
         wanted = home_count(share, len(order)) if share else 1
@@ -51,6 +53,6 @@ def find_homes(
     return Homes(order, count, len(path), count)
 
 
-def _ranked(digest: int, slots: list[int]) -> list[int]:
-    point = digest & _SCORE_MASK | 1
-    return sorted(slots, key=lambda slot: point * slot & _SCORE_MASK)
+def _ranked(digest: int, points: list[int]) -> list[int]:
+    factor = digest & _SCORE_MASK | 1
+    return sorted(points, key=lambda point: factor * point & _SCORE_MASK)

@@ -19,6 +19,14 @@ _SCALE_STEP = 1.05
 _MOMENT = 32  # a part of the time since a cache's oldest entry was used
 
 
+@dataclass(slots=True, eq=False)
+class Reservation:
+    """Blocks that a replica is about to compute. They match as if cached, and evict nothing."""
+
+    bit: int
+    blocks: list[int]
+
+
 @dataclass(slots=True)
 class _Cache:
     capacity: int
@@ -26,13 +34,17 @@ class _Cache:
     tokens: int = 0
     #: Least recently used first.
     entries: OrderedDict[int, int] = field(default_factory=OrderedDict)
+    reservations: set[Reservation] = field(default_factory=set)
 
     def oldest(self) -> int:
         return next(iter(self.entries.values()))
 
 
 class CacheIndex:
-    """A replica is one bit, so one lookup gives every holder of a block."""
+    """The blocks of every replica's cache, each an LRU list.
+
+    A replica is one bit, so one lookup gives every holder of a block.
+    """
 
     def __init__(self, max_blocks: int = DEFAULT_MAX_BLOCKS) -> None:
         self._max_blocks = max_blocks
@@ -59,6 +71,8 @@ class CacheIndex:
         del self._caches[bit]
 
     def clear(self, bit: int) -> None:
+        for reservation in list(self._caches[bit].reservations):
+            self.end_reservation(reservation)
         self.forget(bit, blocks := list(self._caches[bit].entries))
         self.on_loss([block for block in blocks if block not in self._holders])
 
@@ -110,6 +124,29 @@ class CacheIndex:
 
     def last_use(self, bit: int, block: int) -> int:
         return self._caches[bit].entries.get(block, self._now)
+
+    def reserve(self, bit: int, key: Key, cached_blocks: int) -> Reservation:
+        """Let the next requests with this prefix follow a request that has just been sent."""
+        holders, wanted, blocks = self._holders, key.blocks[cached_blocks:], []
+        if key.opening:
+            wanted.append(key.opening.digest)
+        for block in wanted:
+            if not (others := holders.get(block, 0)) & bit:
+                holders[block] = others | bit
+                blocks.append(block)
+        self._caches[bit].reservations.add(reservation := Reservation(bit, blocks))
+        return reservation
+
+    def end_reservation(self, reservation: Reservation) -> None:
+        """Its blocks stay only if they have been recorded since."""
+        bit, holders = reservation.bit, self._holders
+        cache = self._caches.get(bit)
+        if cache is None or reservation not in cache.reservations:
+            return  # the replica has left, or has lost its cache
+        cache.reservations.remove(reservation)
+        for block in reservation.blocks:
+            if block not in cache.entries and (others := holders.pop(block, 0) & ~bit):
+                holders[block] = others
 
     def record(self, bit: int, key: Key) -> None:
         """The replica now holds this prompt."""

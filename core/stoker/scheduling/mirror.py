@@ -19,8 +19,8 @@ from stoker.prompts.blocks import (
     tokens_before,
     tokens_in,
 )
-from stoker.scheduling.bookings import Replica
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS, CacheIndex
+from stoker.scheduling.replica import Replica
 from stoker.wire.kv_events import BlockRemoved, BlockStored, KvEvent
 
 

@@ -4,15 +4,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
+#: Lower limits spread a new prefix sooner, and mistake more coincidences for popularity.
 _FEWEST_WORTH_A_SHARE = 8
 _FEWEST_IN_ALL = 32
+#: A share is kept while a window shows at least this part of it.
 _STEADY = 0.6
+#: Conversations in a window. Longer gives steadier shares, and follows a change later.
 _WINDOW_PER_REPLICA = 64
 _SHORTEST_WINDOW = 256
 _LONGEST_WINDOW = 4096
 
 
-class Shares:
+class Popularity:
     """Counts over a window of conversations. A share rises at once, but falls only after a whole
     window well below it, because each change moves the homes of many conversations.
     """
@@ -32,7 +35,7 @@ class Shares:
         self.window = min(max(_WINDOW_PER_REPLICA * replicas, _SHORTEST_WINDOW), _LONGEST_WINDOW)
 
     def observe(self, path: Sequence[int], tokens: int) -> bool:
-        """Returns whether the prompt opens a conversation."""
+        """Returns whether the prompt starts a conversation."""
         # A prompt that goes on from where another ended is that conversation's next turn. If it
         # counted, one busy agent would look like a popular prefix and be spread over the fleet.
         tips = self._tips

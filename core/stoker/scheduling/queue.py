@@ -1,147 +1,142 @@
-"""Weighted deficit round robin between tenants, in strict classes of priority."""
+"""The fair queue: weighted deficit round robin between tenants, in strict classes of priority."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
-from typing import Generic, NamedTuple, TypeVar
 
-from stoker.prompts.blocks import Key
+from stoker.scheduling.demand import Demand, TenantShare
 
-T = TypeVar("T")
-
+#: The tokens that a tenant of weight 1 earns in a round. Smaller interleaves tenants more finely.
 _QUANTUM_TOKENS = 256
-#: How far into a tenant's line to look for a warm prefix, and how often one may be passed over.
+#: How far into a tenant's queue to look for a cached prefix, and how often one may be passed over.
 LOOKAHEAD = 32
 _MOST_SCANNED = 2048
 
 
-class Party(NamedTuple):
-    """A tenant, as the queue sees it."""
-
-    id: str
-    weight: float = 1.0
-    priority: int = 0
-
-
 @dataclass(slots=True, eq=False)
-class Waiter(Generic[T]):
-    party: Party
-    key: Key | None
-    #: Of memory, while it waits.
-    bytes: int
+class Ticket:
+    """A place in the queue. `Scheduler.poll` later turns it into a lease or a refusal."""
+
+    demand: Demand
     since: float
-    item: T
-    width: int = 1
-    #: The bit of the one replica that can answer it, if there is such a one.
-    only: int = 0
+    #: The replicas that it could go to, as bits.
+    eligible: int
     passed_over: int = 0
 
 
 @dataclass(slots=True, eq=False)
-class Line(Generic[T]):
-    """One tenant's waiters. It outlives them while it is in debt, or a tenant that sends one huge
-    prompt at a time would never pay.
+class TenantQueue:
+    """One tenant's tickets, oldest first.
+
+    It outlives them while it is in debt, or a tenant that sends one huge prompt at a time would
+    never pay.
     """
 
-    party: Party
-    waiters: OrderedDict[Waiter[T], None] = field(default_factory=OrderedDict)
+    tenant: TenantShare
+    tickets: OrderedDict[Ticket, None] = field(default_factory=OrderedDict)
     bytes: int = 0
     #: Tokens that it may still have in this round. Negative is debt.
     deficit: float = 0.0
 
     @property
-    def excess(self) -> float:
-        return self.bytes / self.party.weight
+    def bytes_per_weight(self) -> float:
+        return self.bytes / self.tenant.weight
 
-    def ready(self, closed: int) -> Iterator[Waiter[T]]:
-        """Those near its head that need none of the `closed` replicas."""
-        near = islice(self.waiters, _MOST_SCANNED)
-        return islice((waiter for waiter in near if not waiter.only & closed), LOOKAHEAD)
+    @property
+    def quantum(self) -> float:
+        return _QUANTUM_TOKENS * self.tenant.weight
 
-    def warmest(self, closed: int, regret: Callable[[Waiter[T]], int]) -> Waiter[T]:
-        """The first that would lose the fewest cached tokens by going now."""
-        best, least = next(self.ready(closed)), math.inf
+    def ready(self, with_room: int) -> Iterator[Ticket]:
+        """The tickets near its head that one of these replicas can take."""
+        near = islice(self.tickets, _MOST_SCANNED)
+        return islice((ticket for ticket in near if ticket.eligible & with_room), LOOKAHEAD)
+
+    def select(self, with_room: int, lost_tokens: Callable[[Ticket], int]) -> Ticket:
+        """The first ticket that loses the fewest cached tokens by going now."""
+        best, least = next(self.ready(with_room)), math.inf
         if best.passed_over >= LOOKAHEAD:
             return best
-        for waiter in self.ready(closed):
-            if (lost := regret(waiter)) < least:
-                best, least = waiter, lost
+        for ticket in self.ready(with_room):
+            if (lost := lost_tokens(ticket)) < least:
+                best, least = ticket, lost
             if not least:
                 break
-        for waiter in takewhile(lambda waiter: waiter is not best, self.waiters):
-            waiter.passed_over += 1
+        for ticket in takewhile(lambda ticket: ticket is not best, self.tickets):
+            ticket.passed_over += 1
         return best
 
 
-class FairQueue(Generic[T]):
+class FairQueue:
+    """One model's waiting requests."""
+
     def __init__(self) -> None:
         self.bytes = 0
         self.count = 0
         #: In the order of their turns.
-        self._lines: OrderedDict[Party, Line[T]] = OrderedDict()
+        self._queues: OrderedDict[TenantShare, TenantQueue] = OrderedDict()
 
     def __len__(self) -> int:
         return self.count
 
-    def lines(self) -> Iterator[Line[T]]:
-        return (line for line in self._lines.values() if line.waiters)
+    def __iter__(self) -> Iterator[Ticket]:
+        return (ticket for queue in self._queues.values() for ticket in queue.tickets)
 
-    def add(self, waiter: Waiter[T]) -> None:
-        if (line := self._lines.get(waiter.party)) is None:
-            line = self._lines[waiter.party] = Line(waiter.party)
-        line.waiters[waiter] = None
-        line.bytes += waiter.bytes
-        self.bytes += waiter.bytes
+    def tenant_queues(self) -> Iterator[TenantQueue]:
+        return (queue for queue in self._queues.values() if queue.tickets)
+
+    def add(self, ticket: Ticket) -> None:
+        tenant = ticket.demand.tenant
+        if (queue := self._queues.get(tenant)) is None:
+            queue = self._queues[tenant] = TenantQueue(tenant)
+        queue.tickets[ticket] = None
+        queue.bytes += ticket.demand.bytes
+        self.bytes += ticket.demand.bytes
         self.count += 1
 
-    def discard(self, waiter: Waiter[T]) -> None:
-        line = self._lines.get(waiter.party)
-        if line is None or waiter not in line.waiters:
+    def discard(self, ticket: Ticket) -> None:
+        queue = self._queues.get(ticket.demand.tenant)
+        if queue is None or ticket not in queue.tickets:
             return
-        del line.waiters[waiter]
-        line.bytes -= waiter.bytes
-        self.bytes -= waiter.bytes
+        del queue.tickets[ticket]
+        queue.bytes -= ticket.demand.bytes
+        self.bytes -= ticket.demand.bytes
         self.count -= 1
         if not self.count:
-            self._lines.clear()
-        elif not line.waiters and line.deficit >= 0:
-            del self._lines[line.party]
+            self._queues.clear()
+        elif not queue.tickets and queue.deficit >= 0:
+            del self._queues[queue.tenant]
 
-    def take(self, waiter: Waiter[T], tokens: float) -> None:
-        line = self._lines[waiter.party]
-        line.deficit -= tokens
-        if line.deficit <= 0:
-            self._lines.move_to_end(line.party)
-        self.discard(waiter)
+    def take(self, ticket: Ticket, tokens: float) -> None:
+        """Remove a ticket whose turn it is, and charge its tenant."""
+        queue = self._queues[ticket.demand.tenant]
+        queue.deficit -= tokens
+        if queue.deficit <= 0:
+            self._queues.move_to_end(queue.tenant)
+        self.discard(ticket)
 
-    def contenders(self, closed: int) -> list[Line[T]]:
-        """The lines of the highest class that has a waiter ready, in the order of their turns."""
-        lines = [line for line in self.lines() if any(line.ready(closed))]
-        top = max((line.party.priority for line in lines), default=0)
-        return [line for line in lines if line.party.priority == top]
+    def contenders(self, with_room: int) -> list[TenantQueue]:
+        """The queues of the highest class that has a ticket ready, in the order of their turns."""
+        queues = [queue for queue in self.tenant_queues() if any(queue.ready(with_room))]
+        top = max((queue.tenant.priority for queue in queues), default=0)
+        return [queue for queue in queues if queue.tenant.priority == top]
 
-    def next_line(self, closed: int) -> Line[T] | None:
-        lines = self.contenders(closed)
-        if lines and all(line.deficit <= 0 for line in lines):
+    def next_turn(self, with_room: int) -> TenantQueue | None:
+        queues = self.contenders(with_room)
+        if queues and all(queue.deficit <= 0 for queue in queues):
             # Rounds in which nobody could afford anything are played all at once.
-            rounds = min(-line.deficit // _quantum(line) + 1 for line in lines)
-            for line in list(self._lines.values()):
-                if line.party.priority >= lines[0].party.priority:
-                    quantum = _quantum(line)
-                    line.deficit = min(line.deficit + rounds * quantum, quantum)
-                    if not line.waiters and line.deficit >= 0:
-                        del self._lines[line.party]
-        return max(lines, key=lambda line: line.deficit > 0, default=None)
+            rounds = min(-queue.deficit // queue.quantum + 1 for queue in queues)
+            for queue in list(self._queues.values()):
+                if queue.tenant.priority >= queues[0].tenant.priority:
+                    queue.deficit = min(queue.deficit + rounds * queue.quantum, queue.quantum)
+                    if not queue.tickets and queue.deficit >= 0:
+                        del self._queues[queue.tenant]
+        return max(queues, key=lambda queue: queue.deficit > 0, default=None)
 
-    def older_than(self, limit: float) -> list[Waiter[T]]:
+    def older_than(self, limit: float) -> list[Ticket]:
         return [
-            waiter
-            for line in self.lines()
-            for waiter in takewhile(lambda waiter: waiter.since <= limit, line.waiters)
+            ticket
+            for queue in self.tenant_queues()
+            for ticket in takewhile(lambda ticket: ticket.since <= limit, queue.tickets)
         ]
-
-
-def _quantum(line: Line[T]) -> float:
-    return _QUANTUM_TOKENS * line.party.weight

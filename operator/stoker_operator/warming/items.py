@@ -17,7 +17,7 @@ from stoker.prompts.blocks import (
     unpack,
 )
 from stoker.registry.records import Record, Version
-from stoker.scheduling.homes import find_homes, slot_of
+from stoker.scheduling.homes import find_homes, hash_point
 from stoker.schemas.modes import Kind
 from stoker.schemas.text import digest_of
 from stoker.wire.constraints import Grammar
@@ -155,7 +155,7 @@ def choose_prefixes(
 
     How popular a declared prefix will be is not known, so it may need every replica.
     """
-    slot, slots = slot_of(replica), sorted({slot_of(name) for name in (replica, *replicas)})
+    slot, slots = hash_point(replica), sorted({hash_point(name) for name in (replica, *replicas)})
 
     def is_home(prefix: Prefix) -> bool:
         if not prefix.key.blocks:

@@ -7,7 +7,7 @@ from typing import Any
 from stoker.prompts.blocks import unpack
 from stoker.prompts.keyer import Keyer
 from stoker.runtime.checks import Check, Level
-from stoker.wire.apis import Shape
+from stoker.wire.apis import CHAT, Shape
 from stoker.wire.reports import ServerInfo
 from stoker_router.fleet.worker import Worker
 from stoker_router.http.upstream import UnreachableError, UpstreamError
@@ -40,6 +40,8 @@ async def _examine(worker: Worker, keyer_for: KeyerFor) -> list[Check]:
         return failed(str(error) or "does not answer", fix)
     except UpstreamError as error:
         return failed(str(error), "It must be SGLang, with the --api-key that Stoker has.")
+    if problem := await worker.route_problem(CHAT.path):
+        return failed(problem, "Check its --api-key, and any proxy that stands in front of it.")
     found = [*_flags(info), *await _prompts(worker, info, await keyer_for(info))]
     checks = [Check(level, name, worker.name, *words) for level, name, *words in found]
     return checks or [Check(Level.OK, "replica", worker.name, f"serves {info.served_model_name}")]

@@ -25,6 +25,8 @@ _MAX_IMPORT_BYTES = 256 * 2**20
 
 
 class Admin:
+    """The admin port's routes."""
+
     def __init__(
         self,
         settings: Settings,

@@ -13,10 +13,11 @@ from stoker.misses.findings import findings
 from stoker.registry.api import quarantined
 from stoker.registry.service import Registry
 from stoker.wire.apis import Shape
+from stoker_router.fleet.account import Window
+from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.fleet.fleet import Fleet
-from stoker_router.fleet.pool import Pool, Target
+from stoker_router.fleet.model import Model
 from stoker_router.metrics import Metrics
-from stoker_router.observe.account import Window
 
 FORMAT = 1
 _MOST_BREAKERS = 10
@@ -26,33 +27,29 @@ _MOST_SCHEMAS = _MOST_TENANTS = 50
 def status_of(
     fleet: Fleet, registry: Registry, metrics: Metrics, routers: int, shows_text: bool
 ) -> dict[str, Any]:
-    strangers = (monitor for monitor in fleet.monitors.values() if not monitor.pool)
+    starting = (monitor for monitor in fleet.monitors.values() if not monitor.model)
     return {
         "format": FORMAT,
         "routers": routers,
-        "models": [_model(fleet.pools[name], fleet, shows_text) for name in sorted(fleet.pools)],
-        "starting": [{"name": m.worker.name, "state": m.state} for m in strangers],
+        "models": [_model(fleet.models[name], fleet, shows_text) for name in sorted(fleet.models)],
+        "starting": [{"name": m.worker.name, "state": m.state} for m in starting],
         "tenants": _tenants(metrics),
         "keys_file_ok": all(value for _, value in _samples(metrics.keys_file_ok)),
         "registry": _registry(registry, metrics),
     }
 
 
-def _model(pool: Pool, fleet: Fleet, shows_text: bool) -> dict[str, Any]:
-    window = pool.account.window(monotonic())
+def _model(model: Model, fleet: Fleet, shows_text: bool) -> dict[str, Any]:
+    window = model.account.window(monotonic())
     total = sum(window.tokens)
-    # A base model has no template for the router to lack.
-    is_exact = pool.keyer.is_exact(
-        Shape.CHAT if pool.identity.info.chat_template else Shape.GENERATE
-    )
-    tokenizer = pool.account.last_check if is_exact else "missing"
-    reports_cache = all(target.reports_cache for target in pool.targets.values())
+    tokenizer = _tokenizer_state(model)
+    reports_cache = all(each.info.enable_cache_report for each in model.endpoints.values())
     found = findings(window.requests, window.tokens, window.breakers, tokenizer, reports_cache)
     return {
-        "name": pool.model,
+        "name": model.name,
         "seconds": round(window.seconds),
         "requests": window.requests,
-        "waiting": len(pool.gate.queue),
+        "waiting": len(model.queue),
         "hit_rate": _ratio(window.tokens.cached, total),
         "pooled_hit_rate": _ratio(window.pooled, total),
         "doubled_hit_rate": _ratio(window.doubled, total),
@@ -75,28 +72,38 @@ def _model(pool: Pool, fleet: Fleet, shows_text: bool) -> dict[str, Any]:
             for example, samples, tokens in window.breakers[:_MOST_BREAKERS]
         ],
         "replicas": [
-            _replica(pool, pool.targets[name], fleet, window) for name in sorted(pool.targets)
+            _replica(model, model.endpoints[name], fleet, window)
+            for name in sorted(model.endpoints)
         ],
     }
 
 
-def _replica(pool: Pool, target: Target, fleet: Fleet, window: Window) -> dict[str, Any]:
-    replica = target.replica
-    held, capacity = pool.placer.index.fill(replica.bit)
+def _tokenizer_state(model: Model) -> str:
+    for rendering in model.renderings:
+        # A base model has no template for the router to lack.
+        shape = Shape.CHAT if rendering.info.chat_template else Shape.GENERATE
+        if not rendering.keyer.is_exact(shape):
+            return "missing"
+    return "different" if any(each.tokens_differ for each in model.renderings) else ""
+
+
+def _replica(model: Model, endpoint: Endpoint, fleet: Fleet, window: Window) -> dict[str, Any]:
+    replica = endpoint.replica
+    held, capacity = model.pool.index.fill(replica.bit)
     cached = sum(each.cached[replica.name] for each in window.slices)
     return {
         "name": replica.name,
-        "is_serving": replica.usable,
-        "state": fleet.monitors[target.worker.name].state,
-        "requests": replica.active,
-        "queued_tokens": replica.queued,
+        "is_serving": replica.is_serving,
+        "state": fleet.monitors[endpoint.worker.name].state,
+        "requests": replica.in_flight,
+        "queued_tokens": replica.queued_tokens,
         "hit_rate": _ratio(cached, sum(each.prompt[replica.name] for each in window.slices)),
         "cache_fill": _ratio(held, capacity),
         "cache_tokens": capacity,
         "has_kv_events": replica.reports_evictions,
-        "grammars": len(target.grammars),
-        "failed_grammars": len(target.failed_grammars),
-        "warmed_prefixes": len(target.warmed_prefixes),
+        "grammars": len(endpoint.grammars),
+        "failed_grammars": len(endpoint.failed_grammars),
+        "warmed_prefixes": len(endpoint.warmed_prefixes),
     }
 
 

@@ -14,13 +14,13 @@ from stoker.registry.service import Registry
 from stoker.wire.apis import APIS, Api
 from stoker.wire.constraints import FIELDS as CONSTRAINT_FIELDS
 from stoker_router.api import openapi
-from stoker_router.api.constrain import Constraints
-from stoker_router.api.intake import Intake
 from stoker_router.fleet.fleet import Fleet
+from stoker_router.fleet.model import Model
 from stoker_router.http.errors import Response, RouterError, json_response
-from stoker_router.http.server import Front, Handler, Request
+from stoker_router.http.server import Handler, Request, Server
+from stoker_router.intake.constraints import Constraints
+from stoker_router.intake.reader import Intake
 from stoker_router.metrics import Metrics
-from stoker_router.proxy.dispatch import Dispatcher
 from stoker_router.proxy.relay import Relay
 from stoker_router.settings import Settings
 from stoker_router.structured.endpoint import Structured
@@ -32,26 +32,28 @@ Route = Callable[..., Awaitable[Response | None]]
 
 
 class ClientRoutes:
+    """Finds each request's tenant and its handler."""
+
     def __init__(
         self,
         settings: Settings,
         tenants: Tenants,
         fleet: Fleet,
         intake: Intake,
-        dispatcher: Dispatcher,
+        relay: Relay,
+        structured: Structured,
         metrics: Metrics,
         registry: Registry,
         constraints: Constraints,
     ) -> None:
-        self.front = Front(self, settings.max_payload_size)
+        self.server = Server(self, settings.max_payload_size)
         self._fleet = fleet
         self._intake = intake
         self._tenants = tenants
-        self._relay = Relay(intake, dispatcher, metrics)
+        self._relay = relay
         self._metrics = metrics
         self._registry = registry
         self._constraints = constraints
-        structured = Structured(registry, constraints, intake, dispatcher, metrics)
         description = openapi.document()
         page = Response(
             200, b"content-type: text/html; charset=utf-8\r\n", openapi.page(description)
@@ -76,7 +78,7 @@ class ClientRoutes:
             (rb"/v1/(schemas(?:/[^/]+){0,2})", b"GET", self._schemas),
         ]
 
-    def admit(self, request: Request) -> Handler:
+    def route(self, request: Request) -> Handler:
         if known := self._open.get(request.path):
             method, handler = known
         else:
@@ -108,7 +110,7 @@ class ClientRoutes:
 
     async def _after_first_contact(self, handler: Handler, request: Request) -> Response | None:
         """The port is open a moment before the workers have said what they serve."""
-        await self._fleet.hear_from_newcomers()
+        await self._fleet.wait_for_new_workers()
         return await handler(request)
 
     async def _infer(self, api: Api, tenant: Tenant, request: Request) -> Response | None:
@@ -140,20 +142,29 @@ class ClientRoutes:
         return json_response({"object": "list", "data": list(cards.values())})
 
     async def _model(self, name: str, tenant: Tenant, request: Request) -> Response:
-        pool, _ = self._fleet.resolve(name, tenant.models)
-        return json_response(pool.identity.cards.get(name) or pool.identity.cards.get(pool.model))
+        model, adapter = self._fleet.resolve(name, tenant.models)
+        _require_replica(model)
+        if card := model.cards.get(adapter or model.name):
+            return json_response(card)
+        raise RouterError(404, "model_not_found", f"no replica lists the model {name[:200]!a}")
 
     async def _model_info(self, tenant: Tenant, request: Request) -> Response:
-        (model, *_) = parse_qs(request.query[1:].decode(errors="replace")).get("model", [None])
-        pool, _ = self._fleet.resolve(model, tenant.models)
-        return json_response(pool.identity.model_info)
+        (name, *_) = parse_qs(request.query[1:].decode(errors="replace")).get("model", [None])
+        model, _ = self._fleet.resolve(name, tenant.models)
+        _require_replica(model)
+        return json_response(model.identities[0].model_info)
 
     async def _health(self, request: Request) -> Response:
-        if self.front.draining:
+        if self.server.draining:
             return json_response({"status": "shutting down"}, 503)
         if not self._fleet.can_serve:
             return json_response({"status": "no replica is ready"}, 503)
         return json_response({"status": "ok"})
+
+
+def _require_replica(model: Model) -> None:
+    if not model.endpoints:
+        raise RouterError(503, "no_replica", f"{model.name} has no replica at the moment")
 
 
 async def _drip(tenant: Tenant, request: Request) -> Response | None:

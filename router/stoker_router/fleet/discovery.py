@@ -12,7 +12,9 @@ from stoker_router.settings import Settings
 
 
 class Discovery:
-    """A pod joins as soon as it has an address, so that the router knows its model and follows
+    """Adds and removes workers as pods come and go.
+
+    A pod joins as soon as it has an address, so that the router knows its model and follows
     its cache before it gets traffic.
     """
 
@@ -20,7 +22,7 @@ class Discovery:
         self.pods = Watched(kube, kube.path("v1", "pods"), ",".join(settings.selector), read_pod)
         self._settings = settings
         self._fleet = fleet
-        self._lives: dict[str, object] = {}
+        self._incarnations: dict[str, object] = {}
         self._changed = asyncio.Event()
         self.pods.on_change = self._changed.set
 
@@ -34,16 +36,19 @@ class Discovery:
     def _apply(self) -> None:
         fleet, port = self._fleet, self._settings.service_discovery_port
         pods = {n: p for n, p in self.pods.items.items() if p.status.ip and not p.is_follower}
-        for name, life in list(self._lives.items()):
+        fleet.has_pending_pods = any(
+            not (p.status.ip or p.is_leaving) for p in self.pods.items.values()
+        )
+        for name, life in list(self._incarnations.items()):
             if name not in pods or pods[name].life(port) != life:
-                del self._lives[name]
+                del self._incarnations[name]
                 fleet.remove(name)
-        for name in pods.keys() - self._lives.keys():
-            self._lives[name] = pods[name].life(port)
+        for name in pods.keys() - self._incarnations.keys():
+            self._incarnations[name] = pods[name].life(port)
             fleet.add(name, pods[name].url(port))
-        models = {n: m.pool.model for n, m in fleet.monitors.items() if m.pool and m.is_healthy}
+        models = {n: m.model.name for n, m in fleet.monitors.items() if m.model and m.is_healthy}
         serving = admitted(pods.values(), models, time(), self._settings.warm_deadline_secs)
         for name, monitor in fleet.monitors.items():
             monitor.worker.is_leaving = pods[name].is_leaving
             monitor.worker.group = pods[name].metadata.labels.get("stoker.dev/pool", "")
-            monitor.admit(name in serving)
+            monitor.set_pod_ready(name in serving)

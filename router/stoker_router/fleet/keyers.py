@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class Keyers:
-    """Everything here blocks, and raises `StokerError` for a file that cannot be read."""
+    """Makes keyers. It blocks, and raises `StokerError` for a file that cannot be read."""
 
     def __init__(self, tokenizer_paths: tuple[str, ...], chat_templates: tuple[str, ...]) -> None:
         self._tokenizers = by_model(tokenizer_paths)

@@ -19,6 +19,8 @@ _BATCH = msgspec.msgpack.Decoder(KvBatch)
 
 
 class KvFollower:
+    """Feeds one replica's events to its mirror, in order."""
+
     def __init__(
         self, host: str, info: KvEventsInfo, rank: int, mirror: CacheMirror, metrics: ReplicaMetrics
     ) -> None:

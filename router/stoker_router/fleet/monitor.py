@@ -2,61 +2,67 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
+import msgspec
+
 from stoker.runtime.tasks import wait_for
-from stoker_router.fleet.pool import Pool, Target
+from stoker.scheduling.replica import Capabilities
+from stoker_router.fleet.endpoint import Endpoint
+from stoker_router.fleet.model import Model
 from stoker_router.fleet.worker import Identity, Worker
-from stoker_router.http.upstream import UnreachableError, UpstreamError
-from stoker_router.proxy.exchange import SilenceError
+from stoker_router.http.exchange import SilenceError
+from stoker_router.http.upstream import ShortageError, UnreachableError, UpstreamError
 from stoker_router.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _FAILURES_BEFORE_A_TEST = 3
 _MISSED_PROBES_BEFORE_DOWN = 3
-_PROBES_BETWEEN_IDENTITIES = 60
+#: Adapters come and go while a worker runs. The rest of its identity is 40 KB, and rarely changes.
+_PROBES_BETWEEN_CARDS, _PROBES_BETWEEN_IDENTITIES = 3, 60
 
 
 class Monitor:
+    """Probes one worker, and tells the scheduler what it can do and whether it serves."""
+
     def __init__(
-        self, worker: Worker, settings: Settings, pool_for: Callable[[Identity], Awaitable[Pool]]
+        self, worker: Worker, settings: Settings, model_named: Callable[[str], Model]
     ) -> None:
         self.worker = worker
-        self.pool: Pool | None = None
+        self.model: Model | None = None
         self.probed = asyncio.Event()
         self._probe_now = asyncio.Event()
         self._settings = settings
-        self._pool_for = pool_for
-        self._targets: list[Target] = []
+        self._model_named = model_named
+        self._endpoints: list[Endpoint] = []
         self._problem: str | None = "has not answered yet"
-        self._generates = self._is_admitted = True
+        self._is_pod_ready = True
         self._missed_probes = self._probes = 0
         self._work_done: dict[int, float] = {}
+        self._missing_routes: set[str] = set()
+        self._routes_checked_at: dict[str, float] = {}
+        self._one_route_check = asyncio.Lock()
 
     @property
     def is_healthy(self) -> bool:
-        return self._generates and not self._problem
+        return self.worker.generates and not self._problem
 
     @property
     def state(self) -> str:
-        if self._problem or not self._generates:
-            return self._problem or "cannot generate"
-        return (
-            "is serving"
-            if self._is_admitted
-            else "is leaving"
-            if self.worker.is_leaving
-            else "is not Ready"
-        )
+        if problem := self._problem or self.worker.generation_problem:
+            return problem
+        if self._is_pod_ready:
+            return "is serving"
+        return "is leaving" if self.worker.is_leaving else "is not Ready"
 
-    def admit(self, is_admitted: bool) -> None:
-        if is_admitted != self._is_admitted:
-            self._is_admitted = is_admitted
+    def set_pod_ready(self, is_ready: bool) -> None:
+        if is_ready != self._is_pod_ready:
+            self._is_pod_ready = is_ready
             self._publish()
-            if is_admitted and self._problem:
+            if is_ready and self._problem:
                 # A rollout ends the next pod as soon as this one is Ready.
                 self.probed.clear()
                 self._probe_now.set()
@@ -69,16 +75,29 @@ class Monitor:
         self._publish()
 
     def leave(self) -> None:
-        for target in self._targets:
-            assert self.pool
-            self.pool.leave(target)
-        self.pool, self._targets = None, []
+        for endpoint in self._endpoints:
+            assert self.model
+            self.model.leave(endpoint)
+        self.model, self._endpoints = None, []
+
+    async def refuses_route(self, path: str) -> bool:
+        """Ask after a 401 or a 404. It is the worker's fault only if the router gets one too."""
+        async with self._one_route_check:
+            checked_at = self._routes_checked_at.get(path)
+            if (
+                not checked_at
+                or monotonic() - checked_at > self._settings.health_check_interval_secs
+            ):
+                await self._check_route(path)
+        return path in self._missing_routes
 
     async def probe_forever(self) -> None:
         while True:
             try:
                 await self._probe()
                 self._missed_probes = 0
+            except ShortageError as error:
+                log.warning("%s, so worker %s was not probed", error, self.worker.name)
             except UnreachableError as error:
                 self.mark_down(str(error))
             except (UpstreamError, TimeoutError) as error:
@@ -87,8 +106,9 @@ class Monitor:
                 missing = self._missed_probes >= _MISSED_PROBES_BEFORE_DOWN
                 if self._problem or (missing and self.worker.silent_for() > limit):
                     self.mark_down(str(error) or "does not answer")
-            if not self._probe_now.is_set():
-                self.probed.set()
+            finally:
+                if not self._probe_now.is_set():
+                    self.probed.set()
             await wait_for(self._probe_now, self._settings.health_check_interval_secs)
 
     async def test_when_in_doubt(self) -> None:
@@ -96,29 +116,16 @@ class Monitor:
         worker, patience = self.worker, self._settings.stall_timeout_secs
         while True:
             await asyncio.sleep(self._settings.health_check_interval_secs)
-            stalled = bool(worker.exchanges) and worker.silent_for() > patience
-            if (
-                self._generates
-                and not stalled
-                and worker.failures_in_a_row < _FAILURES_BEFORE_A_TEST
-            ):
-                continue
-            worker.failures_in_a_row = 0
-            try:
-                async with asyncio.timeout(patience):
-                    generates = await worker.can_generate()
-            except TimeoutError:
-                generates = worker.silent_for() < patience and self._generates
-                for exchange in () if generates else list(worker.exchanges):
-                    exchange.abandon(UpstreamError("has stopped generating"))
-            if generates:
-                worker.progress_at = monotonic()
-            if generates != self._generates:
-                log.warning(
-                    "worker %s %s", worker.name, "works again" if generates else "cannot generate"
-                )
-            self._generates = generates
-            self._publish()
+            is_stalled = bool(worker.exchanges) and worker.silent_for() > patience
+            is_failing = worker.failures_in_a_row >= _FAILURES_BEFORE_A_TEST
+            if is_stalled or is_failing or not worker.generates:
+                before = worker.generation_problem
+                with suppress(ShortageError):
+                    await worker.test_generation(patience)
+                if worker.generation_problem != before:
+                    said = worker.generation_problem or "works again"
+                    log.warning("worker %s %s", worker.name, said)
+                    self._publish()
 
     def enforce_time_limits(self) -> None:
         settings, now = self._settings, monotonic()
@@ -145,6 +152,8 @@ class Monitor:
         with suppress(UpstreamError, TimeoutError):  # routing works without these figures
             async with asyncio.timeout(limit):
                 await self._read_loads()
+                if self._probes % _PROBES_BETWEEN_CARDS == 0:
+                    await self._read_capabilities()
         if self._problem:
             log.info("worker %s is up", worker.name)
             self._problem = None
@@ -152,32 +161,63 @@ class Monitor:
 
     async def _take_identity(self, identity: Identity) -> None:
         known = self.worker.identity
-        pool = await self._pool_for(identity)
-        self.worker.identity = pool.identity = identity
-        if known is None or known.info != identity.info:
-            self._join(pool)
+        if known and known.info == identity.info:
+            self.worker.identity = identity
+            self._publish()
+            return
+        name = identity.info.served_model_name
+        await self._model_named(name).load_rendering(identity.info)
+        self.worker.identity = identity
+        self._join(self._model_named(name))
 
-    def _join(self, pool: Pool) -> None:
+    def _join(self, model: Model) -> None:
         assert self.worker.identity
         self.leave()
-        self.pool, self._targets = pool, pool.join(self.worker, self.worker.identity.info)
+        self.model, self._endpoints = model, model.join(self.worker, self.worker.identity.info)
         self._publish()
 
     async def _read_loads(self) -> None:
         loads = await self.worker.loads()
         before, self._work_done = self._work_done, {load.dp_rank: load.work_done for load in loads}
-        assert self.pool
+        assert self.model
         if any(done < before.get(rank, 0) for rank, done in self._work_done.items()):
             log.info("worker %s has restarted", self.worker.name)
-            self._join(self.pool)
+            self._join(self.model)
         if self._work_done != before:
-            self.worker.progress_at = monotonic()
-        unread = sum(exchange.is_paused for exchange in self.worker.exchanges)
+            self.worker.note_progress()
+        paused = sum(exchange.is_paused for exchange in self.worker.exchanges)
         for load in loads:
-            if 0 <= load.dp_rank < len(self._targets):
-                self.pool.placer.take_report(self._targets[load.dp_rank].replica.name, load, unread)
+            if 0 <= load.dp_rank < len(self._endpoints):
+                name = self._endpoints[load.dp_rank].replica.name
+                self.model.pool.take_report(name, load, paused)
+
+    async def _read_capabilities(self) -> None:
+        cards = await self.worker.cards()
+        assert self.worker.identity
+        self.worker.identity = msgspec.structs.replace(self.worker.identity, cards=cards)
+        self._publish()
+        for path in list(self._missing_routes):
+            await self._check_route(path)
+
+    async def _check_route(self, path: str) -> None:
+        if problem := await self.worker.route_problem(path):
+            if path not in self._missing_routes:
+                log.warning("worker %s %s", self.worker.name, problem)
+                self._missing_routes.add(path)
+                self.worker.failures_in_a_row = _FAILURES_BEFORE_A_TEST  # it may refuse them all
+        else:
+            self._missing_routes.discard(path)
+        self._routes_checked_at[path] = monotonic()
+        self._publish()
 
     def _publish(self) -> None:
-        for target in self._targets:
-            assert self.pool
-            self.pool.placer.set_usable(target.replica.name, self.is_healthy and self._is_admitted)
+        identity, is_serving = self.worker.identity, self.is_healthy and self._is_pod_ready
+        for endpoint in self._endpoints:
+            assert self.model and identity
+            capabilities = Capabilities(
+                identity.context_tokens,
+                identity.adapters,
+                endpoint.rendering.name,
+                frozenset(self._missing_routes),
+            )
+            self.model.pool.update(endpoint.replica.name, is_serving, capabilities)

@@ -8,6 +8,8 @@ _KEPT_SECONDS = 15
 
 
 class RecentlyWarmed:
+    """The operator's latest reports, kept for replicas that join a moment later."""
+
     def __init__(self) -> None:
         self._heard: deque[tuple[float, Warmed]] = deque(maxlen=20_000)
 

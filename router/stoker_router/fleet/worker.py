@@ -2,18 +2,21 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any, TypeVar
 
 import msgspec
 import orjson
 
+from stoker.scheduling.speeds import UNLIMITED
 from stoker.wire.reports import IS_BUSY, Loads, RankLoad, ServerInfo
-from stoker_router.http.upstream import Upstream, UpstreamError
-from stoker_router.proxy.exchange import Exchange
+from stoker_router.http.exchange import Exchange
+from stoker_router.http.upstream import ShortageError, Upstream, UpstreamError
 
 T = TypeVar("T")
+#: Statuses that a worker gives to every request when its key, its address or its version is wrong.
+ROUTE_REFUSALS = frozenset({401, 403, 404, 405})
+_CANNOT_GENERATE = "cannot generate"
 _JSON = b"content-type: application/json\r\n"
 _ONE_TOKEN = b'{"input_ids":[0],"sampling_params":{"max_new_tokens":1}}'
 # What SGLang's frontend language and other clients read from `/model_info`.
@@ -28,15 +31,31 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+class _Cards(msgspec.Struct):
+    data: list[dict[str, Any]] = []
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """What a worker says of itself."""
+
     info: ServerInfo
     model_info: dict[str, Any]
     #: The entries of `/v1/models` by id: the model and its adapters.
     cards: dict[str, dict[str, Any]]
 
+    @property
+    def adapters(self) -> frozenset[str]:
+        return frozenset(self.cards.keys() - {self.info.served_model_name})
+
+    @property
+    def context_tokens(self) -> int:
+        tokens = self.cards.get(self.info.served_model_name, {}).get("max_model_len")
+        return tokens if isinstance(tokens, int) and tokens > 0 else UNLIMITED
+
 
 class Worker:
+    """One SGLang server, its open exchanges, and the signs of life that it has given."""
+
     def __init__(self, name: str, url: str, api_key: str | None) -> None:
         #: Stays the same when the server is replaced, so that the new one inherits its prefixes.
         self.name = name
@@ -47,11 +66,20 @@ class Worker:
         #: When it last finished an answer, ran a batch, or had nothing to do.
         self.progress_at = monotonic()
         self.failures_in_a_row = 0
+        #: Why the last test of generation failed, if it did.
+        self.generation_problem: str | None = None
         #: Its pod is being deleted or evicted, so no request is to blame if it dies.
         self.is_leaving = False
         #: The workload that it belongs to, which is scaled as one.
         self.group = ""
         self._aborts: set[asyncio.Task[None]] = set()
+
+    @property
+    def generates(self) -> bool:
+        return self.generation_problem is None
+
+    def note_progress(self) -> None:
+        self.progress_at = monotonic()
 
     def silent_for(self) -> float:
         heard = (exchange.heard_at for exchange in self.exchanges if exchange.has_output)
@@ -60,11 +88,13 @@ class Worker:
     async def identify(self) -> Identity:
         info = await self._get(b"/server_info", ServerInfo)
         model_info = await self._get(b"/model_info", dict[str, Any])
-        cards = (await self._get(b"/v1/models", dict[str, Any])).get("data") or ()
-        # `created` is the time of the call, and would make every identity look new.
-        by_id = {card["id"]: card | {"created": 0} for card in cards if "id" in card}
         public = {name: model_info[name] for name in _PUBLIC_MODEL_INFO if name in model_info}
-        return Identity(info, public, by_id)
+        return Identity(info, public, await self.cards())
+
+    async def cards(self) -> dict[str, dict[str, Any]]:
+        cards = (await self._get(b"/v1/models", _Cards)).data
+        # `created` is the time of the call, and would make every identity look new.
+        return {c["id"]: c | {"created": 0} for c in cards if isinstance(c.get("id"), str)}
 
     async def is_ready(self) -> bool:
         """`/health` would generate a token, and takes longest when the engine is busiest."""
@@ -72,22 +102,36 @@ class Worker:
         return status < 500
 
     async def answers(self) -> bool:
-        with suppress(UpstreamError, TimeoutError):
+        try:
             async with asyncio.timeout(1):
                 return await self.is_ready()
-        return False
+        except (UpstreamError, TimeoutError) as error:
+            return isinstance(error, ShortageError)  # which is nothing against the worker
 
     async def loads(self) -> list[RankLoad]:
         return (await self._get(b"/v1/loads", Loads)).loads
 
-    async def can_generate(self) -> bool:
-        """A dead scheduler can sit behind a healthy-looking server. A full queue is not death."""
-        embeds = self.identity is not None and self.identity.info.is_embedding
+    async def test_generation(self, patience: float) -> None:
+        """Ask for one token, since a dead scheduler can sit behind a healthy-looking server."""
+        self.failures_in_a_row = 0
         try:
-            status, answer = await self._post(b"/encode" if embeds else b"/generate", _ONE_TOKEN)
-        except UpstreamError:
-            return False
-        return status < 500 or bool(IS_BUSY.search(answer.decode(errors="replace")))
+            async with asyncio.timeout(patience):
+                self.generation_problem = await self._generate_one_token()
+        except TimeoutError:
+            if self.silent_for() >= patience or not self.generates:
+                self.generation_problem = _CANNOT_GENERATE
+                for exchange in list(self.exchanges):
+                    exchange.abandon(UpstreamError("has stopped generating"))
+        if self.generates:
+            self.note_progress()
+
+    async def route_problem(self, path: str) -> str | None:
+        """An empty request costs the engine nothing, and a route that works answers it with 400."""
+        with suppress(UpstreamError, TimeoutError):
+            async with asyncio.timeout(2):
+                status, _ = await self._post(path.encode(), b"{}")
+            return _refusal(status, path) if status in ROUTE_REFUSALS else None
+        return None
 
     async def tokenize(self, request: dict[str, Any]) -> list[int] | None:
         with suppress(UpstreamError, TimeoutError, msgspec.MsgspecError, OverflowError):
@@ -96,15 +140,37 @@ class Worker:
             return msgspec.json.decode(answer, type=_Tokens).tokens
         return None
 
-    def abort(self, request_id: str) -> None:
-        """Some engine versions decode on after a hang-up."""
-        task = asyncio.create_task(self._abort(request_id))
-        self._aborts.add(task)
-        task.add_done_callback(self._aborts.discard)
+    def end_exchange(self, exchange: Exchange, request_id: str | None, computes: bool) -> None:
+        outcome = exchange.outcome
+        self.exchanges.discard(exchange)
+        exchange.abandon()
+        if request_id and exchange.connection and (exchange.error or outcome == 499):
+            # Some engine versions decode on after a hang-up.
+            task = asyncio.create_task(self._abort(request_id))
+            self._aborts.add(task)
+            task.add_done_callback(self._aborts.discard)
+        if outcome == 200 and computes:
+            self.failures_in_a_row = 0
+            self.note_progress()
+        elif outcome >= 500 and not isinstance(exchange.error, ShortageError):
+            self.failures_in_a_row += 1
 
     async def close(self) -> None:
         await asyncio.gather(*self._aborts)
         self.upstream.close_idle(older_than=-1)
+
+    async def _generate_one_token(self) -> str | None:
+        path = "/encode" if self.identity and self.identity.info.is_embedding else "/generate"
+        try:
+            status, answer = await self._post(path.encode(), _ONE_TOKEN)
+        except ShortageError:
+            raise
+        except UpstreamError:
+            return _CANNOT_GENERATE
+        if status in ROUTE_REFUSALS:
+            return _refusal(status, path)
+        is_busy = IS_BUSY.search(answer.decode(errors="replace"))  # a full queue is not death
+        return None if status < 500 or is_busy else _CANNOT_GENERATE
 
     async def _abort(self, request_id: str) -> None:
         with suppress(UpstreamError, TimeoutError):
@@ -117,9 +183,13 @@ class Worker:
     async def _get(self, path: bytes, kind: type[T]) -> T:
         status, body = await self.upstream.fetch(b"GET", path, self.credentials)
         if status != 200:
-            advice = "; check --api-key" if status == 401 else ""
-            raise UpstreamError(f"answered {status} to {path.decode()}{advice}")
+            raise UpstreamError(_refusal(status, path.decode()))
         try:
             return msgspec.json.decode(body, type=kind)
         except msgspec.DecodeError as error:
             raise UpstreamError(f"sent an unknown form of {path.decode()}: {error}") from None
+
+
+def _refusal(status: int, path: str) -> str:
+    advice = "; check --api-key" if status in (401, 403) else ""
+    return f"answered {status} to {path}{advice}"

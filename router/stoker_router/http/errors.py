@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from stoker.registry.records import RegistryError
+from stoker.scheduling.demand import Cause, Refusal
 from stoker.wire.apis import Shape
 
 _ANTHROPIC_TYPES = {
@@ -15,9 +16,19 @@ _ANTHROPIC_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_STATUS_OF_CAUSE = {
+    Cause.MODEL_REQUIRED: 400,
+    Cause.MODEL_NOT_ALLOWED: 403,
+    Cause.MODEL_NOT_FOUND: 404,
+    Cause.QUEUE_FULL: 429,
+    Cause.QUEUE_TIMEOUT: 429,
+    Cause.NO_REPLICA: 503,
+}
 
 
 class Response(NamedTuple):
+    """A whole HTTP answer."""
+
     status: int
     #: Whole lines, without the framing.
     headers: bytes
@@ -25,6 +36,8 @@ class Response(NamedTuple):
 
 
 class RouterError(Exception):
+    """A request that the router answers itself, with an error."""
+
     def __init__(
         self, status: int, code: str, message: str, headers: bytes = b"", **details: Any
     ) -> None:
@@ -38,6 +51,11 @@ class RouterError(Exception):
     def of(cls, error: RegistryError) -> "RouterError":
         details = {"path": error.path} if error.path else {}
         return cls(error.status, error.code, str(error), b"", **details)
+
+    @classmethod
+    def refusing(cls, refusal: Refusal) -> "RouterError":
+        headers = retry_after(refusal.retry_after) if refusal.retry_after else b""
+        return cls(_STATUS_OF_CAUSE[refusal.cause], refusal.cause.value, refusal.message, headers)
 
     def document(self, anthropic: bool) -> dict[str, Any]:
         if anthropic:

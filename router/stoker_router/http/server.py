@@ -24,6 +24,8 @@ _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s i
 
 
 class Request:
+    """One HTTP request. Its body is there by the time that its handler runs."""
+
     __slots__ = ("arrived", "body", "client", "headers", "method", "path", "query")
 
     def __init__(self, client: "Client", method: bytes, url: bytes, headers: dict[bytes, bytes]):
@@ -45,14 +47,16 @@ Handler = Callable[[Request], Awaitable[Response | None]]
 
 
 class Application(Protocol):
-    def admit(self, request: Request) -> Handler:
+    """Gives each request its handler."""
+
+    def route(self, request: Request) -> Handler:
         """Called before the body is read. Raises `RouterError` to refuse."""
 
     def refusal(self, path: bytes, error: RouterError) -> Response: ...
 
 
-class Front:
-    """What all of a port's connections share."""
+class Server:
+    """The client port: its connections, and what they share."""
 
     def __init__(self, application: Application, max_body_bytes: int) -> None:
         self.application = application
@@ -88,13 +92,13 @@ class Client(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, front: Front) -> None:
+    def __init__(self, server: Server) -> None:
         self.deadline = monotonic() + _UPLOAD_SILENCE_SECONDS
         self.task: asyncio.Task[None] | None = None
         #: Where a stream comes from. It is paused while this client is behind.
         self.source: asyncio.ReadTransport | None = None
         self._is_behind = False
-        self._front = front
+        self._server = server
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
@@ -136,10 +140,10 @@ class Client(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._front.clients.add(self)
+        self._server.clients.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._front.clients.discard(self)
+        self._server.clients.discard(self)
         self._incoming, self._pieces = None, []
         if self.task:
             self.task.cancel()
@@ -206,9 +210,9 @@ class Client(asyncio.Protocol):
         self._head_only = request.method == b"HEAD"
         if len(self._url) + sum(map(len, [*headers, *headers.values()])) > MAX_HEAD_BYTES:
             raise _head_too_large()
-        handler = self._front.application.admit(request)
+        handler = self._server.application.route(request)
         self._received = 0
-        if int(headers.get(b"content-length", 0)) > self._front.max_body_bytes:
+        if int(headers.get(b"content-length", 0)) > self._server.max_body_bytes:
             raise self._body_too_large()
         self._incoming = request, handler
         if b"expect" in headers and self._chunked:
@@ -240,24 +244,26 @@ class Client(asyncio.Protocol):
 
     def _count_body(self, size: int) -> None:
         self._received += size
-        if self._received > self._front.max_body_bytes:
+        if self._received > self._server.max_body_bytes:
             raise self._body_too_large()
 
     def _body_too_large(self) -> RouterError:
-        message = f"the request body is larger than the limit of {self._front.max_body_bytes} bytes"
+        message = (
+            f"the request body is larger than the limit of {self._server.max_body_bytes} bytes"
+        )
         return RouterError(413, "body_too_large", message)
 
     async def _answer(self, request: Request, handler: Handler) -> None:
         try:
             response = await handler(request)
         except RouterError as error:
-            response = self._front.application.refusal(request.path, error)
+            response = self._server.application.refusal(request.path, error)
         except Exception as error:
             # The exception's own text may quote the request.
             quiet = type(error), Exception(type(error).__name__), error.__traceback__
             log.error("a request failed inside the router", exc_info=quiet)
             failure = RouterError(500, "internal_error", "the router failed; see its log")
-            response = self._front.application.refusal(request.path, failure)
+            response = self._server.application.refusal(request.path, failure)
         finally:
             self.task = self.source = None
         self.deadline = monotonic() + _KEEP_ALIVE_SECONDS
@@ -280,7 +286,7 @@ class Client(asyncio.Protocol):
         self._incoming, self._pieces = None, []
         if self.task:
             return
-        self._respond(self._front.application.refusal(self._url, error))
+        self._respond(self._server.application.refusal(self._url, error))
         self.deadline = monotonic() + _LINGER_SECONDS
         if not self.transport.is_closing():
             self.transport.write_eof()
@@ -291,7 +297,7 @@ class Client(asyncio.Protocol):
         self._write(head if self._head_only else head + body)
 
     def _head(self, status: int, headers: bytes) -> bytes:
-        self._keep_alive &= not self._front.draining
+        self._keep_alive &= not self._server.draining
         line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
         return line + headers + (b"\r\n" if self._keep_alive else b"connection: close\r\n\r\n")
 

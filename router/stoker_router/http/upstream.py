@@ -1,6 +1,9 @@
 """A thin HTTP/1.1 client for the engines, on httptools."""
 
 import asyncio
+import errno
+import os
+import socket
 import ssl
 from collections import deque
 from time import monotonic
@@ -15,14 +18,19 @@ Headers = list[tuple[bytes, bytes]]
 IDLE_SECONDS = 3.0
 _CONNECT_SECONDS = 3.0
 _MAX_HEAD_BYTES = 2**18
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 class UpstreamError(Exception):
-    pass
+    """A request to an engine got no whole answer."""
 
 
 class UnreachableError(UpstreamError):
     """The request was not sent."""
+
+
+class ShortageError(UpstreamError):
+    """The router itself has run out of files, ports or memory. The engine is not to blame."""
 
 
 class StaleConnectionError(UpstreamError):
@@ -38,6 +46,8 @@ class Receiver(Protocol):
 
 
 class Connection(asyncio.Protocol):
+    """One kept-alive connection to an engine. It carries one request at a time."""
+
     transport: asyncio.Transport
 
     def __init__(self, idle: deque["Connection"]) -> None:
@@ -190,6 +200,8 @@ class Upstream:
                     lambda: Connection(self._idle), self.host, self._port, ssl=self._tls
                 )
         except OSError as error:
+            if shortage := _shortage_behind(error):
+                raise ShortageError(f"the router cannot open a connection: {shortage}") from error
             raise UnreachableError(f"is unreachable ({type(error).__name__})") from error
         if connection.transport.is_closing():
             raise UnreachableError("closed a new connection")
@@ -207,6 +219,15 @@ class Upstream:
         if whole.error:
             raise whole.error
         return whole.status, bytes(whole.body)
+
+
+def _shortage_behind(error: OSError) -> str | None:
+    if isinstance(error, socket.gaierror):
+        try:  # the resolver needs a socket too, and reports the lack of one as an unknown name
+            socket.socket().close()
+        except OSError as cause:
+            error = cause
+    return os.strerror(error.errno) if error.errno in _SHORTAGES else None
 
 
 class _Whole:

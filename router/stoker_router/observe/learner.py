@@ -16,10 +16,10 @@ from stoker.hot.tally import Tally
 from stoker.prompts.blocks import TOKEN_BYTES, tokens_in
 from stoker.prompts.keyer import Keyer, partition_of
 from stoker.registry.store import UnavailableError
-from stoker.scheduling.bookings import Placement
-from stoker.scheduling.popularity import Shares
+from stoker.scheduling.popularity import Popularity
 from stoker.wire.apis import Shape
 from stoker.wire.constraints import constraining_tools
+from stoker_router.proxy.attempt import Attempt
 from stoker_router.proxy.call import Call
 from stoker_router.settings import Settings
 
@@ -29,7 +29,7 @@ _FADING = 0.5 ** (SAVE_SECONDS / 600)
 
 @dataclass(slots=True)
 class _Model:
-    shares: Shares
+    popularity: Popularity
     tally: Tally = field(default_factory=Tally)
     heats: dict[int, Heat] = field(default_factory=dict)
     #: What has been used since the last save, with its blocks if it is a prefix.
@@ -41,32 +41,35 @@ class _Model:
 
 
 class Learner:
+    """Counts what is used, and saves the hot set to Redis every few seconds."""
+
     def __init__(self, store: HotStore, settings: Settings) -> None:
         self._store = store
         self._settings = settings
         self._models: dict[str, _Model] = {}
 
-    def served(self, call: Call, placement: Placement) -> None:
+    def served(self, attempt: Attempt) -> None:
         """Call it for requests that were answered, so that nothing harmful is learned."""
-        key, pool, shape = call.key, call.pool, call.api.shape
-        if not (key and call.body and pool.hot_scope and (path := key.path())):
+        call, rendering = attempt.call, attempt.endpoint.rendering
+        key, shape = attempt.lease.key, call.api.shape
+        if not (key and call.body and rendering.hot_scope and (path := key.path())):
             return
         fields, size = call.body.fields, len(call.body.raw)
-        if (model := self._models.get(pool.hot_scope)) is None:
-            model = self._models[pool.hot_scope] = _Model(pool.placer.shares)
+        if (model := self._models.get(rendering.hot_scope)) is None:
+            model = self._models[rendering.hot_scope] = _Model(call.model.pool.popularity)
         constraints = _constraints(call, fields)
         model.tally.count(
             hash((path[-1], key.tokens, *constraints)),
             key.opening.digest if key.opening else None,
-            [*key.blocks, *constraints] if placement.opens_conversation else (),
+            [*key.blocks, *constraints] if attempt.lease.starts_conversation else (),
         )
         for name, item in constraints.items():
             if model.tally.is_shared(name):
                 self._use(model, name, partial(_itself, item), size)
         depth = model.tally.shared_depth(key.blocks)
-        if depth and pool.keyer.is_exact(shape):
+        if depth and rendering.keyer.is_exact(shape):
             name = key.blocks[depth - 1]
-            make = partial(_prefix, pool.keyer, shape, fields, call.adapter, tokens_in(depth))
+            make = partial(_prefix, rendering.keyer, shape, fields, call.adapter, tokens_in(depth))
             self._use(model, name, make, size, key.blocks[:depth])
 
     async def save_forever(self) -> None:
@@ -92,7 +95,9 @@ class Learner:
             model.held_bytes += size
 
     async def _save(self, scope: str, model: _Model) -> None:
-        used = {n: Heat(model.heats[n].uses, model.shares.along(b)) for n, b in model.used.items()}
+        used = {
+            n: Heat(model.heats[n].uses, model.popularity.along(b)) for n, b in model.used.items()
+        }
         makers, model.makers, model.used, model.held_bytes = model.makers, {}, {}, 0
         hottest = sorted(model.heats.items(), key=lambda pair: -pair[1].uses)
         model.heats = dict(hottest[:MOST_ITEMS])

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from stoker.errors import StokerError
 from stoker.misses.causes import split
 from stoker.runtime.tasks import Tasks
-from stoker.scheduling.choice import Policy
 from stoker.wire.usage import Usage
+from stoker_router.http.upstream import ShortageError
 from stoker_router.metrics import Metrics
 from stoker_router.observe.learner import Learner
 from stoker_router.observe.sampler import Sampler
@@ -24,12 +24,13 @@ _FAILURES_LOGGED_IN_A_SECOND = 20
 
 
 class Observer:
+    """Turns attempts into metrics, log lines and traces."""
+
     def __init__(
         self, settings: Settings, metrics: Metrics, learner: Learner | None, tasks: Tasks
     ) -> None:
         self.traces = _traces(settings)
         self._logs_all = settings.access_log
-        self._has_index = settings.policy is Policy.PREFIX
         self._metrics = metrics
         self._learner = learner
         self._sampler = Sampler(tasks)
@@ -37,23 +38,26 @@ class Observer:
 
     def answered(self, attempt: Attempt) -> None:
         """At the first output, while the body is still at hand."""
-        call, target = attempt.call, attempt.target
+        call, endpoint = attempt.call, attempt.endpoint
+        if attempt.lease.key:
+            attempt.recall = call.model.account.history.recall(attempt.lease.key)
         if call.constraint:
-            self._metrics.count_schema(call.pool.model, call.constraint.name)
-            if not target.note_compiled(call.constraint.digest):
-                target.metrics.cold_grammars.inc()
+            self._metrics.count_schema(call.model.name, call.constraint.name)
+            if not endpoint.note_compiled(call.constraint.digest):
+                endpoint.metrics.cold_grammars.inc()
         if call.is_continuation:
             return
         try:
             if self._learner:
-                self._learner.served(call, attempt.placement)
+                self._learner.served(attempt)
             self._sampler.offer(attempt)
         except Exception:  # these read the client's fields, and must not cost it its answer
             log.exception("a request could not be examined")
 
-    def closed(self, attempt: Attempt, outcome: int, usage: Usage | None, retried: bool) -> None:
-        call, target, now = attempt.call, attempt.target, monotonic()
-        account, first = call.pool.account, attempt.first_token_at
+    def closed(self, attempt: Attempt, usage: Usage | None, retried: bool) -> None:
+        call, endpoint, now = attempt.call, attempt.endpoint, monotonic()
+        outcome = attempt.exchange.outcome
+        account, first = call.model.account, attempt.first_token_at
         if outcome < 400 and call.api.computes:
             account.total_time(call.kind).observe(now - call.arrived)
             if first and usage and usage.answer > 1:
@@ -69,12 +73,12 @@ class Observer:
             call.tenant.metrics.count_tokens(usage)
             self._count_causes(attempt, usage)
         # A replica that has left has taken its series with it.
-        if call.pool.targets.get(target.replica.name) is target:
-            metrics = target.metrics
+        if call.model.pool.has(endpoint.replica) and _has_reached_replica(attempt):
+            metrics = endpoint.metrics
             if retried:
                 metrics.retries.inc()
             else:
-                metrics.requests(call.api.path, attempt.placement.reason).inc()
+                metrics.requests(call.api.path, attempt.lease.choice.reason).inc()
             if outcome >= 400:
                 metrics.errors(outcome).inc()
             elif first:
@@ -90,24 +94,25 @@ class Observer:
             self.traces.record(attempt, fields, failed=outcome >= 500)
 
     def _count_causes(self, attempt: Attempt, usage: Usage) -> None:
-        placement, recall = attempt.placement, attempt.call.recall
-        account = attempt.call.pool.account
+        choice, recall = attempt.lease.choice, attempt.recall
+        account = attempt.call.model.account
         account.history.grow(usage.answer)
         if usage.cached is None:
             return
-        elsewhere = placement.most_held if self._has_index else recall.pooled
-        # A try that failed has left the prompt in its replica's index, though it is new.
-        lost = max(recall.lost, min(placement.stranded, recall.seen))
-        tokens = split(
-            usage.prompt, usage.cached, placement.predicted, elsewhere, lost, recall.seen
-        )
-        account.count(placement.replica.name, tokens, recall)
+        elsewhere = choice.most_cached if choice.used_index else recall.pooled
+        lost = max(recall.lost, min(choice.cached_out_of_reach, recall.seen))
+        tokens = split(usage.prompt, usage.cached, choice.cached, elsewhere, lost, recall.seen)
+        account.count(choice.replica.name, tokens, recall)
 
     def _may_log(self, now: float) -> bool:
         if int(now) != self._second:
             self._second, self._logged = int(now), 0
         self._logged += 1
         return self._logged <= _FAILURES_LOGGED_IN_A_SECOND
+
+
+def _has_reached_replica(attempt: Attempt) -> bool:
+    return not isinstance(attempt.exchange.error, ShortageError)
 
 
 def _fields(
@@ -119,9 +124,9 @@ def _fields(
         "client_id": call.client_id[:128].decode(errors="replace") or None,
         "tenant": call.tenant.metrics.name,
         "route": call.api.path,
-        "model": call.pool.model,
-        "replica": attempt.target.replica.name,
-        "reason": str(attempt.placement.reason),
+        "model": call.model.name,
+        "replica": attempt.endpoint.replica.name,
+        "reason": str(attempt.lease.choice.reason),
         "status": outcome,
         "retried": retried or None,
         "first_token_ms": first and round((first - call.arrived) * 1000),

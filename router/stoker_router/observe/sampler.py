@@ -12,7 +12,6 @@ from stoker.prompts.keyer import partition_of
 from stoker.runtime.tasks import Tasks
 from stoker.wire.apis import Shape
 from stoker_router.proxy.attempt import Attempt
-from stoker_router.proxy.call import Call
 
 #: The search for breakers gets this share of one core.
 CPU_SHARE = 0.01
@@ -26,30 +25,38 @@ _TEMPLATE_FIELDS = (
 
 
 class Sampler:
+    """Starts those looks in the background, within a small share of the CPU."""
+
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self._is_resting = False
 
     def offer(self, attempt: Attempt) -> None:
-        call = attempt.call
-        if not call.key or not call.body or len(call.body.raw) > _LARGEST_BODY:
+        call, key, rendering = attempt.call, attempt.lease.key, attempt.endpoint.rendering
+        if not key or not call.body or len(call.body.raw) > _LARGEST_BODY:
             return
-        account, fields = call.pool.account, call.body.fields
-        if (new := call.key.tokens - call.recall.seen) >= FEWEST_NEW_TOKENS:
+        account, fields = call.model.account, call.body.fields
+        if (new := key.tokens - attempt.recall.seen) >= FEWEST_NEW_TOKENS:
             account.unsampled += 1
             if not self._is_resting:
                 self._is_resting = True
                 stands_for, account.unsampled = new * account.unsampled, 0
-                self._tasks.start(self._seek_breaker(call, fields, stands_for))
-        if call.arrived >= account.check_tokens_at and (question := _to_tokenize(call, fields)):
-            account.check_tokens_at = monotonic() + CHECK_SECONDS
+                self._tasks.start(self._seek_breaker(attempt, fields, stands_for))
+        if call.arrived >= rendering.check_tokens_at and (
+            question := _to_tokenize(attempt, fields)
+        ):
+            rendering.check_tokens_at = monotonic() + CHECK_SECONDS
             self._tasks.start(self._check_tokens(attempt, fields, question))
 
-    async def _seek_breaker(self, call: Call, fields: dict[str, Any], stands_for: int) -> None:
+    async def _seek_breaker(
+        self, attempt: Attempt, fields: dict[str, Any], stands_for: int
+    ) -> None:
         try:
-            broken, seconds = await asyncio.to_thread(_look_at, call, fields)
+            broken, seconds = await asyncio.to_thread(_look_at, attempt, fields)
             if broken:
-                call.pool.account.count_broken(broken.divergence, broken.share * stands_for)
+                attempt.call.model.account.count_broken(
+                    broken.divergence, broken.share * stands_for
+                )
             del fields
             await asyncio.sleep(seconds / CPU_SHARE)
         finally:
@@ -58,8 +65,8 @@ class Sampler:
     async def _check_tokens(
         self, attempt: Attempt, fields: dict[str, Any], question: dict[str, Any]
     ) -> None:
-        call, worker = attempt.call, attempt.target.worker
-        keyer = call.pool.keyer
+        call, worker = attempt.call, attempt.endpoint.worker
+        keyer = attempt.endpoint.rendering.keyer
 
         def own_ids() -> list[int]:
             return unpack(keyer.tokens(keyer.prompts(call.api.shape, fields)[0]))
@@ -68,31 +75,33 @@ class Sampler:
         before = await asyncio.to_thread(own_ids)
         if (theirs := await worker.tokenize(question)) is not None:
             is_same = theirs == before or theirs == await asyncio.to_thread(own_ids)
-            call.pool.account.count_check(is_same)
+            call.model.account.count_check(is_same)
+            attempt.endpoint.rendering.tokens_differ = not is_same
 
 
-def _look_at(call: Call, fields: dict[str, Any]) -> tuple[Broken | None, float]:
-    began, pool, shape, broken = thread_time(), call.pool, call.api.shape, None
+def _look_at(attempt: Attempt, fields: dict[str, Any]) -> tuple[Broken | None, float]:
+    call, keyer = attempt.call, attempt.endpoint.rendering.keyer
+    began, model, shape, broken = thread_time(), call.model, call.api.shape, None
     with suppress(Exception):  # the engine took what the router cannot read closely
-        partition, *_ = start_chain(pool.model, *partition_of(shape, fields, call.adapter))
-        prompt = prompt_of(pool.keyer, shape, fields)
-        broken = pool.account.detector.look_at(
-            prompt, partition, call.recall.seen, pool.keyer.encoder
+        partition, *_ = start_chain(model.name, *partition_of(shape, fields, call.adapter))
+        prompt = prompt_of(keyer, shape, fields)
+        broken = model.account.detector.look_at(
+            prompt, partition, attempt.recall.seen, keyer.encoder
         )
     return broken, thread_time() - began + 0.0002  # and the hand-over
 
 
-def _to_tokenize(call: Call, fields: dict[str, Any]) -> dict[str, Any] | None:
+def _to_tokenize(attempt: Attempt, fields: dict[str, Any]) -> dict[str, Any] | None:
     """What to ask the engine, for a request of plain text whose ids should be exact."""
-    shape = call.api.shape
-    if not call.pool.keyer.is_exact(shape) or fields.get("input_ids"):
+    call, shape = attempt.call, attempt.call.api.shape
+    if not attempt.endpoint.rendering.keyer.is_exact(shape) or fields.get("input_ids"):
         return None
     if shape in _RAW_FIELDS:
         prompt = fields.get(_RAW_FIELDS[shape])
-        return {"model": call.pool.model, "prompt": prompt} if isinstance(prompt, str) else None
+        return {"model": call.model.name, "prompt": prompt} if isinstance(prompt, str) else None
     if shape is not Shape.CHAT:
         return None
     contents = (message.get("content") for message in fields["messages"])
     if any(p["type"] != "text" for parts in contents if isinstance(parts, list) for p in parts):
         return None
-    return {"model": call.pool.model} | {n: fields[n] for n in _TEMPLATE_FIELDS if n in fields}
+    return {"model": call.model.name} | {n: fields[n] for n in _TEMPLATE_FIELDS if n in fields}

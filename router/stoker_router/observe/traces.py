@@ -15,6 +15,8 @@ from stoker_router.proxy.attempt import Attempt
 
 
 class Traces:
+    """Samples attempts, and exports their spans."""
+
     def __init__(self, endpoint: str, ratio: float) -> None:
         url = endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
         resource = Resource.create({"service.name": "stoker-router"})

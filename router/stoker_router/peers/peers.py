@@ -14,9 +14,10 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from stoker import gossip
-from stoker.gossip import CatchUp, Memory, Message, News, ReplicaId, Warmed
+from stoker.gossip import CatchUp, IndexSnapshot, LoadUpdate, Message, ReplicaId, Warmed
 from stoker.prompts.blocks import Key
 from stoker.runtime.tasks import wait_for
+from stoker.scheduling.scheduler import Scheduler
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.tenancy.tenants import Tenants
 
@@ -36,7 +37,10 @@ class _Peer:
 
 
 class Peers:
-    def __init__(self, redis: Redis, fleet: Fleet, tenants: Tenants) -> None:
+    """This router's end of the channel between routers."""
+
+    def __init__(self, redis: Redis, scheduler: Scheduler, fleet: Fleet, tenants: Tenants) -> None:
+        self._pools = scheduler.pools
         self._tenants = tenants
         self._redis = redis
         self._fleet = fleet
@@ -53,8 +57,8 @@ class Peers:
     def count(self) -> int:
         return len(self._peers)
 
-    def placed(self, model: str, replica: str, key: Key | None) -> None:
-        if key and len(self._unsent) < _MOST_UNSENT:
+    def placed(self, model: str, replica: str, key: Key) -> None:
+        if len(self._unsent) < _MOST_UNSENT:
             self._unsent.append(((model, replica), key))
         self._changed.set()
 
@@ -74,8 +78,8 @@ class Peers:
                     warned = False
                     self._tenants.take_spending()  # old spending would count as new
                     async with asyncio.TaskGroup() as group:
-                        group.create_task(self._speak())
-                        group.create_task(self._answer_askers())
+                        group.create_task(self._publish_forever())
+                        group.create_task(self._send_snapshots())
                         while True:
                             # Our own heartbeat comes back, so silence means a dead connection.
                             async with asyncio.timeout(_GONE_SECONDS):
@@ -93,18 +97,18 @@ class Peers:
             self._unsent.clear()
             await asyncio.sleep(_HEARTBEAT_SECONDS / 2)
 
-    async def _speak(self) -> None:
+    async def _publish_forever(self) -> None:
         while True:
             await wait_for(self._changed, self._heartbeat_due - monotonic())
-            await self._publish(self._news())
+            await self._publish(self._update())
             await asyncio.sleep(_BATCH_SECONDS)
 
-    def _news(self) -> News:
+    def _update(self) -> LoadUpdate:
         now = monotonic()
         loads = {
-            (model, name): (replica.own_active, replica.own_queued)
-            for model, pool in self._fleet.pools.items()
-            for name, replica in pool.placer.replicas.items()
+            (model, name): (replica.own_in_flight, replica.own_queued_tokens)
+            for model, pool in self._pools.items()
+            for name, replica in pool.replicas.items()
         }
         sent, self._sent_loads = self._sent_loads, loads
         if is_heartbeat := now >= self._heartbeat_due:
@@ -115,7 +119,7 @@ class Peers:
         else:
             loads = {replica: load for replica, load in loads.items() if sent.get(replica) != load}
         placed, self._unsent = self._unsent, []
-        return News(self._name, placed, loads, is_heartbeat, self._tenants.take_spending())
+        return LoadUpdate(self._name, placed, loads, is_heartbeat, self._tenants.take_spending())
 
     async def _hear(self, data: bytes) -> None:
         try:
@@ -124,60 +128,59 @@ class Peers:
             return
         if isinstance(message, CatchUp):
             self._askers.put_nowait(message.router)
-        elif isinstance(message, Memory):
-            self._remember(message)
+        elif isinstance(message, IndexSnapshot):
+            self._take_snapshot(message)
         elif isinstance(message, Warmed):
             self._fleet.note_warmed(message)
         elif message.router != self._name:
             is_new = message.router not in self._peers
-            self._take_news(message)
+            self._take_update(message)
             # Two are asked, since one of them may have only just started too.
             if is_new and len(self._peers) <= _PEERS_ASKED:
                 await self._publish(CatchUp(self._name), to=message.router)
 
-    def _take_news(self, news: News) -> None:
-        if news.router not in self._peers:
+    def _take_update(self, update: LoadUpdate) -> None:
+        if update.router not in self._peers:
             self._heartbeat_due = 0.0  # the newcomer needs our whole load
             self._changed.set()
-        peer = self._peers.setdefault(news.router, _Peer())
+        peer = self._peers.setdefault(update.router, _Peer())
         peer.heard_at = monotonic()
-        touched = news.loads.keys() | (peer.loads.keys() if news.is_heartbeat else set())
-        peer.loads = news.loads if news.is_heartbeat else peer.loads | news.loads
+        touched = update.loads.keys() | (peer.loads.keys() if update.is_heartbeat else set())
+        peer.loads = update.loads if update.is_heartbeat else peer.loads | update.loads
         self._sum_loads(touched)
-        self._tenants.hear_of_spending(news.spent)
-        for (model, replica), key in news.placed:
-            if (pool := self._fleet.pools.get(model)) and key.path():
-                pool.placer.hear_of(replica, key)
-                pool.account.history.recall(key)
+        self._tenants.hear_of_spending(update.spent)
+        for (name, replica), key in update.placed:
+            if (model := self._fleet.models.get(name)) and key.path():
+                model.pool.take_peer_placement(replica, key)
+                model.account.history.recall(key)
 
     def _forget(self, name: str) -> None:
         self._sum_loads(set(self._peers.pop(name).loads))
 
     def _sum_loads(self, replicas: set[ReplicaId]) -> None:
         for model, name in replicas:
-            if pool := self._fleet.pools.get(model):
+            if pool := self._pools.get(model):
                 loads = [peer.loads.get((model, name), (0, 0)) for peer in self._peers.values()]
                 active, queued = sum(a for a, _ in loads), sum(q for _, q in loads)
-                pool.placer.set_peer_load(name, active, queued, monotonic())
-                pool.gate.routers = 1 + len(self._peers)
+                pool.take_peer_loads({name: (active, queued)}, monotonic())
+                pool.routers = 1 + len(self._peers)
 
-    async def _answer_askers(self) -> None:
+    async def _send_snapshots(self) -> None:
         while True:
             asker = await self._askers.get()
-            for model, pool in list(self._fleet.pools.items()):
-                placer = pool.placer
-                await self._publish(Memory(model, shares=placer.shares.dump()), to=asker)
-                for name in list(placer.replicas):
-                    if replica := placer.replicas.get(name):
-                        cache = placer.index.dump(replica.bit)
-                        await self._publish(Memory(model, caches={name: cache}), to=asker)
+            for model, pool in list(self._pools.items()):
+                await self._publish(IndexSnapshot(model, shares=pool.popularity.dump()), to=asker)
+                for name in list(pool.replicas):
+                    if replica := pool.replicas.get(name):
+                        cache = pool.index.dump(replica.bit)
+                        await self._publish(IndexSnapshot(model, caches={name: cache}), to=asker)
 
-    def _remember(self, memory: Memory) -> None:
-        if pool := self._fleet.pools.get(memory.model):
-            pool.placer.shares.restore(memory.shares)
-            for name, (blocks, sizes) in memory.caches.items():
-                if (replica := pool.placer.replicas.get(name)) and len(blocks) == len(sizes):
-                    pool.placer.index.restore(replica.bit, blocks, sizes)
+    def _take_snapshot(self, snapshot: IndexSnapshot) -> None:
+        if pool := self._pools.get(snapshot.model):
+            pool.popularity.restore(snapshot.shares)
+            for name, (blocks, sizes) in snapshot.caches.items():
+                if (replica := pool.replicas.get(name)) and len(blocks) == len(sizes):
+                    pool.index.restore(replica.bit, blocks, sizes)
 
     async def _publish(self, message: Message, to: str | None = None) -> None:
         channel = f"{self._channel}:{to}" if to else self._channel

@@ -1,50 +1,83 @@
 """One try of a call on one replica."""
 
-from dataclasses import dataclass
 from time import monotonic
 
-from stoker.scheduling.bookings import Placement
+from stoker.misses.history import Recall
+from stoker.scheduling.bookings import Lease
 from stoker.wire.usage import Usage
-from stoker_router.fleet.pool import Target
 from stoker_router.http.errors import RouterError
+from stoker_router.http.exchange import Exchange
+from stoker_router.http.upstream import StaleConnectionError, UnreachableError, UpstreamError
+from stoker_router.proxy import edits
 from stoker_router.proxy.call import Call
-from stoker_router.proxy.exchange import Exchange
-
-_UNKNOWN_ANSWER_TOKENS = 1024
+from stoker_router.proxy.history import CallHistory
 
 
-@dataclass(slots=True)
 class Attempt:
-    call: Call
-    target: Target
-    placement: Placement
-    exchange: Exchange
-    placed_at: float
-    request_id: str | None = None
-    first_token_at: float | None = None
-    is_closed: bool = False
+    """Carries out one lease: sends the request, and holds what comes back."""
+
+    __slots__ = (
+        "adds_usage", "call", "endpoint", "exchange", "first_token_at", "history", "lease",
+        "recall", "request_id",
+    )  # fmt: skip
+
+    def __init__(self, call: Call, lease: Lease, history: CallHistory) -> None:
+        self.call = call
+        self.lease = lease
+        self.history = history
+        self.endpoint = endpoint = call.model.endpoints[lease.replica.name]
+        self.adds_usage = edits.adds_usage(call, endpoint)
+        self.exchange = Exchange(call.api.shape, self.adds_usage)
+        self.request_id = edits.new_request_id(call, endpoint)
+        self.first_token_at: float | None = None
+        #: What the fleet had seen of its prompt before it was answered.
+        self.recall = Recall()
 
     @property
     def routing_headers(self) -> bytes:
-        name, reason = self.placement.replica.name, self.placement.reason
+        name, reason = self.lease.replica.name, self.lease.choice.reason
         return f"x-stoker-replica: {name}\r\nx-stoker-reason: {reason}\r\n".encode()
 
-    def tokens_used(self, usage: Usage | None) -> int:
-        """What its tenant pays. Where the engine has not said, the time that it ran stands in."""
-        call, outcome = self.call, self.exchange.outcome
-        if usage and outcome != 499:
-            return usage.prompt + usage.answer
-        if outcome == 200:  # such as a response that is made in the background
-            return call.charged + call.width * (call.answer_limit or _UNKNOWN_ANSWER_TOKENS)
-        if outcome != 499:
-            return 0
-        rates = call.pool.placer.conditions.rates
-        step = rates.base + rates.step * self.target.replica.active
-        written = int((monotonic() - (self.first_token_at or self.placed_at)) / step)
-        limit = written if call.answer_limit is None else call.answer_limit
-        return call.charged + call.width * min(written, limit)
+    async def send(self) -> None:
+        """Returns at the first output, or at the end if that comes first."""
+        await self._send(fresh=False)
+        if isinstance(self.exchange.error, StaleConnectionError):
+            self.endpoint.worker.exchanges.discard(self.exchange)
+            self.exchange = Exchange(self.call.api.shape, self.adds_usage)
+            await self._send(fresh=True)
+            if isinstance(self.exchange.error, UnreachableError):
+                # It was no idle close, then: the replica died, perhaps of this request.
+                self.exchange.error = UpstreamError("closed the connection")
+        if self.exchange.has_output:
+            self.first_token_at = monotonic()
+
+    def end(self) -> Usage | None:
+        """Hang up if the answer is still coming, and close the lease."""
+        exchange, computes = self.exchange, self.call.api.computes
+        self.endpoint.worker.end_exchange(exchange, self.request_id, computes)
+        usage = exchange.usage() if computes else None
+        if usage and usage.cached is None and self.endpoint.info.enable_cache_report:
+            usage = usage._replace(cached=0)  # some routes leave a zero out
+        self.lease.close(usage)
+        return usage
 
     def failure(self) -> RouterError:
         error, status = self.exchange.error, self.exchange.outcome
         code = "replica_timeout" if status == 504 else "replica_failed"
         return RouterError(status, code, f"the replica {error}", self.routing_headers)
+
+    async def _send(self, fresh: bool) -> None:
+        call, exchange, worker = self.call, self.exchange, self.endpoint.worker
+        headers, body = edits.headers_and_body(
+            call, self.endpoint, self.request_id, self.adds_usage
+        )
+        try:
+            exchange.connection = await worker.upstream.send(
+                call.method, call.target, headers, body, exchange, fresh
+            )
+        except UpstreamError as error:
+            exchange.on_end(error)
+            return
+        del body
+        worker.exchanges.add(exchange)
+        await exchange.changed()

@@ -1,22 +1,24 @@
 """A client's request, ready to be sent to any replica."""
 
-from dataclasses import dataclass, field
-from random import getrandbits
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from stoker.misses.history import Recall
 from stoker.prompts.blocks import Key
-from stoker.wire.apis import Api, Shape, answer_limit, is_true, width_of
+from stoker.scheduling.demand import Demand
+from stoker.wire.apis import Api, answer_limit, is_true, width_of
 from stoker.wire.body import Body
 from stoker.wire.constraints import Grammar
-from stoker_router.fleet.pool import Pool, Target
-from stoker_router.tenancy.rules import new_response_id
+from stoker_router.fleet.model import Model
 from stoker_router.tenancy.tenant import Tenant
 
-_RANK_FIELDS = ("routed_dp_rank", "data_parallel_rank")
+#: What a waiting request takes beside its body and headers: its connection, task and key.
+_OVERHEAD_BYTES = 4096
 
 
 class Constraint(NamedTuple):
+    """The grammar that an answer must follow."""
+
     #: Of the grammar as the engine gets it.
     digest: str
     #: What it is counted under.
@@ -27,38 +29,34 @@ class Constraint(NamedTuple):
 
 @dataclass(slots=True)
 class Call:
+    """What the client asked for. Each try to answer it is an `Attempt`."""
+
     api: Api
-    pool: Pool
+    model: Model
     tenant: Tenant
     arrived: float
     method: bytes
     #: The path with its query.
     target: bytes
     headers: bytes
-    body: Body | None = None
-    key: Key | None = None
+    #: The client's own x-request-id and traceparent.
+    client_id: bytes = b""
+    traceparent: bytes = b""
     adapter: str = ""
     #: The one replica that can answer.
     pinned: str | None = None
     constraint: Constraint | None = None
-    has_tools: bool = False
-    answer_limit: int | None = None
-    width: int = 1
-    #: What was known of its prompt when it came.
-    recall: Recall = Recall()  # noqa: RUF009
-    #: The client's own x-request-id and traceparent.
-    client_id: bytes = b""
-    traceparent: bytes = b""
-    streams: bool = False
-    #: Whether the router asks for a usage event that the client did not, and removes it again.
-    adds_usage: bool = False
     #: Whether it asks for the rest of an answer whose beginning the client has.
     is_continuation: bool = False
-    #: The tokens that its tenant's limit has been charged ahead.
-    charged: int = 0
-    #: The replicas that have refused it, and those that its connection was lost to.
-    refused_by: list[str] = field(default_factory=list)
-    lost_on: list[Target] = field(default_factory=list)
+    #: It is dropped once a stream has begun, which may last for minutes.
+    body: Body | None = None
+    body_bytes: int = 0
+    key: Key | None = None
+    other_keys: dict[str, Key] | None = None
+    has_tools: bool = False
+    answer_limit: int | None = None
+    sequences: int = 1
+    streams: bool = False
 
     @property
     def grammar(self) -> str | None:
@@ -69,48 +67,38 @@ class Call:
         return "structured" if self.constraint else "tools" if self.has_tools else "plain"
 
     @property
-    def pinned_bit(self) -> int:
-        target = self.pool.targets.get(self.pinned) if self.pinned else None
-        return target.replica.bit if target else 0
-
-    @property
     def prompt_tokens(self) -> int:
         """A guess, if it has no key."""
-        return self.key.tokens if self.key else len(self.body.raw) // 4 if self.body else 0
+        return self.key.tokens if self.key else self.body_bytes // 4
 
     def set_body(self, body: Body) -> None:
-        self.body = body
+        self.body, self.body_bytes = body, len(body.raw)
         self.answer_limit = answer_limit(self.api.shape, body.fields)
         self.has_tools = bool(body.fields.get("tools"))
         self.streams = is_true(body.fields.get("stream"))
-        self.width = width_of(self.api.shape, body.fields)
-        has_usage = self.pool.identity.info.stream_response_default_include_usage
-        if self.streams and self.api.shape in (Shape.CHAT, Shape.COMPLETION) and not has_usage:
-            options = body.fields.get("stream_options")
-            self.adds_usage = options is None or (
-                isinstance(options, dict) and not is_true(options.get("include_usage"))
-            )
+        self.sequences = width_of(self.api.shape, body.fields)
 
-    def for_replica(self, target: Target) -> tuple[bytes, bytes, str | None]:
-        """The headers, the body and the request id."""
-        headers = self.headers + target.worker.credentials
-        if self.body is None:
-            return headers, b"", None
-        fields = self.body.fields
-        edits: dict[str, Any] = {}
-        if self.adds_usage:
-            edits["stream_options"] = (fields.get("stream_options") or {}) | {"include_usage": True}
-        for name in fields.keys() & _RANK_FIELDS:
-            edits[name] = target.rank
-        if target.rank is not None:
-            headers += b"x-data-parallel-rank: %d\r\n" % target.rank
-            if self.api.shape is Shape.GENERATE:  # it does not read the header
-                edits["routed_dp_rank"] = target.rank
-        request_id = None
-        if self.api.id_field:
-            # The engine aborts by prefix and refuses duplicates, so a client's own id is unsafe.
-            request_id = f"{getrandbits(128):032x}"
-            if self.api.shape is Shape.RESPONSES:
-                request_id = new_response_id(self.tenant, target.replica.name)
-            edits[self.api.id_field] = request_id
-        return headers, self.body.edited(edits), request_id
+    def demand(
+        self, is_first_try: bool, excluded: Collection[str], last_resort: Collection[str]
+    ) -> Demand:
+        """What the scheduler is told of it."""
+        key, body = self.key, self.body
+        adapter = self.adapter or (body and body.fields.get("lora_path"))
+        longest_prompt = key.longest or key.tokens if key else 0
+        return Demand(
+            model=self.model.name,
+            tenant=self.tenant.share,
+            key=key,
+            other_keys=self.other_keys,
+            answer_limit=self.answer_limit,
+            sequences=self.sequences,
+            streams=self.streams,
+            route=self.api.path,
+            adapter=adapter if isinstance(adapter, str) else "",
+            context_tokens=longest_prompt + (self.answer_limit or 0),
+            pinned=self.pinned,
+            excluded=excluded,
+            last_resort=last_resort,
+            may_wait=is_first_try and self.api.computes,
+            bytes=self.body_bytes + len(self.headers) + _OVERHEAD_BYTES,
+        )

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+from stoker_router.http.exchange import Exchange
 from stoker_router.http.server import Client
-from stoker_router.proxy.exchange import Exchange
 
 
 async def stream_through(

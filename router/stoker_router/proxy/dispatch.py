@@ -1,203 +1,158 @@
-"""Admit a call, place it, send it, and try other replicas when that fails."""
+"""Get a lease for a call, send it, and try other replicas when that fails."""
 
-from collections.abc import Sequence
-from functools import partial
 from time import monotonic
+from typing import Protocol
 
-from stoker.scheduling.placer import EVERY_REPLICA
+from stoker.scheduling.bookings import Lease
+from stoker.scheduling.demand import Cause, Refusal
+from stoker.wire.usage import Usage
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.http.errors import RouterError
-from stoker_router.http.upstream import StaleConnectionError, UnreachableError, UpstreamError
-from stoker_router.observe.observer import Observer
+from stoker_router.http.upstream import ShortageError
 from stoker_router.peers.peers import Peers
+from stoker_router.proxy import billing
 from stoker_router.proxy.attempt import Attempt
 from stoker_router.proxy.call import Call
-from stoker_router.proxy.exchange import Exchange
 from stoker_router.proxy.grammars import Grammars
+from stoker_router.proxy.history import CallHistory
+from stoker_router.proxy.leases import Leases
 from stoker_router.proxy.retries import Retries, is_retryable
-from stoker_router.proxy.waiting import Admission
+
+
+class Listener(Protocol):
+    """Is told how each attempt goes, and changes nothing about it."""
+
+    def answered(self, attempt: Attempt) -> None: ...
+    def closed(self, attempt: Attempt, usage: Usage | None, retried: bool) -> None: ...
 
 
 class Dispatcher:
+    """Takes a call from its arrival to its first output."""
+
     def __init__(
         self,
         fleet: Fleet,
-        admission: Admission,
+        leases: Leases,
         retries: Retries,
         peers: Peers | None,
         grammars: Grammars,
-        observer: Observer,
+        listener: Listener,
     ) -> None:
         self._fleet = fleet
-        self._admission = admission
+        self._leases = leases
         self._retries = retries
         self._peers = peers
         self._grammars = grammars
-        self._observer = observer
+        self._listener = listener
 
     async def open(self, call: Call) -> Attempt:
-        """The try that the client will get, at its first output or its end. `close` it."""
+        """The attempt that the client will get, at its first output or its end. `close` it."""
         if call.grammar is None:
-            return await self._persevere(await self._admit(call))
-        async with self._grammars.admitted(call.grammar):
-            return await self._persevere(await self._admit(call))
+            return await self._send_with_retries(await self._first_attempt(call))
+        async with self._grammars.trial(call.grammar):
+            return await self._send_with_retries(await self._first_attempt(call))
 
     async def resume(self, failed: Attempt, rest: Call) -> Attempt | None:
         """Like `open`, for the rest of a stream. It has had its turn, so it does not queue."""
-        following = await self._another(failed, rest)
-        return following and await self._persevere(following)
+        if not await self._retries.allow(failed):
+            return None
+        following = await self._next_attempt(failed, rest)
+        return following and await self._send_with_retries(following)
 
     def close(self, attempt: Attempt, retried: bool = False) -> None:
-        if attempt.is_closed:
+        if attempt.lease.is_closed:
             return
-        attempt.is_closed = True
-        call, target, exchange = attempt.call, attempt.target, attempt.exchange
-        worker, outcome = target.worker, exchange.outcome
-        worker.exchanges.discard(exchange)
-        exchange.abandon()
-        if attempt.request_id and exchange.connection and (exchange.error or outcome == 499):
-            worker.abort(attempt.request_id)
-        usage = exchange.usage() if call.api.computes else None
-        if usage and usage.cached is None and target.reports_cache:
-            usage = usage._replace(cached=0)  # some routes leave a zero out
+        usage, call = attempt.end(), attempt.call
         if call.tenant.tokens and call.api.computes and not retried:
-            call.tenant.spend(0, attempt.tokens_used(usage) - call.charged)
-        call.pool.placer.finish(attempt.placement, usage)
-        call.pool.gate.leave(call.tenant.party, call.width)
-        if outcome == 200 and call.api.computes:
-            worker.failures_in_a_row, worker.progress_at = 0, monotonic()
-        elif outcome >= 500:
-            worker.failures_in_a_row += 1
-        self._load_fell(call)
-        self._observer.closed(attempt, outcome, usage, retried)
+            owed = billing.final_charge(attempt, usage) - attempt.history.charged_tokens
+            call.tenant.spend(0, owed)
+        self._load_changed()
+        self._listener.closed(attempt, usage, retried)
 
-    async def _admit(self, call: Call) -> Attempt:
+    async def _first_attempt(self, call: Call) -> Attempt:
         self._retries.earn()
+        history = CallHistory()
         if call.tenant.tokens and call.api.computes:
-            call.tenant.count_prompt(call.prompt_tokens)
-            call.charged = call.prompt_tokens
+            call.tenant.charge_in_advance(tokens := billing.advance_charge(call))
+            history.charged_tokens = tokens
         try:
-            if self._admission.lets_through(call):
-                attempt = self._place(call)
-            else:
-                attempt = await self._admission.wait(
-                    call, partial(self._place, call, ()), self._undo
-                )
-            if attempt is None:
-                await self._fleet.hear_from_newcomers()
-            if (attempt := attempt or self._place(call)) is None:
-                raise RouterError(503, "no_replica", f"no replica of {call.pool.model} is ready")
+            result = await self._acquire(call, history, is_first_try=True)
+            if isinstance(result, Refusal) and result.cause is Cause.NO_REPLICA:
+                await self._fleet.wait_for_new_workers()
+                result = await self._acquire(call, history, is_first_try=False)
+            if isinstance(result, Refusal):
+                raise RouterError.refusing(result)
         except BaseException:
-            if call.charged:
-                call.tenant.spend(0, -call.charged)
+            if history.charged_tokens:
+                call.tenant.spend(0, -history.charged_tokens)
             raise
-        if call.key:
-            call.recall = call.pool.account.history.recall(call.key)
-        return attempt
+        return Attempt(call, result, history)
 
-    def _undo(self, attempt: Attempt) -> None:
-        """Its client left between its placement and its sending."""
-        self.close(attempt)
-        attempt.call.charged = 0
+    async def _next_attempt(self, failed: Attempt, call: Call) -> Attempt | None:
+        """An attempt on another replica, if one is left. The failed one is then closed."""
+        result = await self._acquire(call, failed.history, is_first_try=False)
+        if isinstance(result, Refusal):
+            return None
+        self.close(failed, retried=True)
+        return Attempt(call, result, failed.history)
 
-    async def _persevere(self, attempt: Attempt) -> Attempt:
+    async def _acquire(
+        self, call: Call, history: CallHistory, is_first_try: bool
+    ) -> Lease | Refusal:
+        # A lost connection may have been no fault of the replica's, so that one is a last resort.
+        last_resort = [endpoint.replica.name for endpoint in history.lost_on]
+        if call.grammar:
+            last_resort += self._grammars.failed_on(call.grammar, call.model)
+        demand = call.demand(is_first_try, history.unfit + history.refused_by, last_resort)
+        result = await self._leases.acquire(demand, call.tenant.metrics)
+        # Its grammar may have killed replicas while it waited.
+        if call.grammar and (refusal := self._grammars.refusal(call.grammar)):
+            if isinstance(result, Lease):
+                result.close()
+            raise refusal
+        return result
+
+    async def _send_with_retries(self, attempt: Attempt) -> Attempt:
         call = attempt.call
         try:
             while True:
-                await self._send(attempt)
-                exchange = attempt.exchange
-                may_retry = exchange.ended and is_retryable(exchange)
-                if call.grammar:
-                    may_retry = self._grammars.judge(call.grammar, attempt, may_retry)
-                if call.pinned or not may_retry:
-                    if exchange.is_answered:
-                        self._observer.answered(attempt)
+                if self._peers:
+                    self._peers.load_changed()
+                await attempt.send()
+                if attempt.exchange.is_answered and not attempt.exchange.failed_before_output:
+                    self._confirm(attempt)
                     return attempt
-                if (following := await self._another(attempt, call)) is None:
+                if not await self._may_retry(attempt):
+                    return attempt
+                if (following := await self._next_attempt(attempt, call)) is None:
                     return attempt
                 attempt = following
         except BaseException:
             self.close(attempt)
             raise
 
-    async def _another(self, failed: Attempt, call: Call) -> Attempt | None:
-        """The next try, if there is to be one. The failed one is then closed."""
-        avoid = []
-        if isinstance(failed.exchange.error, UnreachableError):
-            self._mark_down(failed)
-            avoid.append(failed.target.replica.name)
-        if not await self._retries.allow(failed):
-            return None
-        avoid += call.refused_by
-        lost = [target.replica.name for target in call.lost_on]
-        # A lost connection may have been no fault of the replica's, so that one is a last resort.
-        following = self._place(call, avoid + lost) or (self._place(call, avoid) if lost else None)
-        if following:
-            self.close(failed, retried=True)
-        return following
+    def _confirm(self, attempt: Attempt) -> None:
+        call, lease = attempt.call, attempt.lease
+        lease.confirm(monotonic())
+        if call.grammar:
+            self._grammars.note_served(call.grammar, attempt.endpoint)
+        if self._peers and lease.key:
+            self._peers.placed(call.model.name, lease.replica.name, lease.key)
+        self._load_changed()
+        self._listener.answered(attempt)
 
-    def _load_fell(self, call: Call) -> None:
+    async def _may_retry(self, failed: Attempt) -> bool:
+        call, error = failed.call, failed.exchange.error
+        if isinstance(error, ShortageError):
+            raise RouterError(503, "router_overloaded", str(error))
+        if await self._retries.rule_out(failed):
+            return not call.pinned
+        may_retry = failed.exchange.ended and is_retryable(failed.exchange)
+        if call.grammar:
+            may_retry = await self._grammars.judge_failure(call.grammar, failed, may_retry)
+        return may_retry and not call.pinned and await self._retries.allow(failed)
+
+    def _load_changed(self) -> None:
         if self._peers:
             self._peers.load_changed()
-        if call.pool.gate.queue.count:
-            self._admission.release(call.pool)
-
-    def _mark_down(self, attempt: Attempt) -> None:
-        worker = attempt.target.worker
-        if (monitor := self._fleet.monitors.get(worker.name)) and monitor.worker is worker:
-            monitor.mark_down(str(attempt.exchange.error))
-
-    def _place(
-        self, call: Call, avoid: Sequence[str] = (), among: int = EVERY_REPLICA
-    ) -> Attempt | None:
-        pool, party, now = call.pool, call.tenant.party, monotonic()
-        if call.grammar:
-            self._grammars.check(call.grammar)  # it may have killed replicas while this waited
-            avoid = [*avoid, *self._grammars.failed_on(call.grammar, pool, avoid)]
-        if call.pinned:
-            placement = pool.placer.pin(call.pinned) if call.pinned in pool.targets else None
-        else:
-            placement = pool.placer.place(
-                call.key,
-                now,
-                answer_limit=call.answer_limit,
-                streams=call.streams,
-                width=call.width,
-                avoid=avoid,
-                among=among,
-                keeps_spare=pool.gate.keeps_spare_from(party, now),
-            )
-        if placement is None:
-            return None
-        pool.gate.enter(party, call.width)
-        name = placement.replica.name
-        if self._peers:
-            self._peers.placed(pool.model, name, call.key)
-        exchange = Exchange(call.api.shape, call.adds_usage)
-        return Attempt(call, pool.targets[name], placement, exchange, now)
-
-    async def _send(self, attempt: Attempt, fresh: bool = False) -> None:
-        call, exchange, worker = attempt.call, attempt.exchange, attempt.target.worker
-        headers, body, attempt.request_id = call.for_replica(attempt.target)
-        try:
-            exchange.connection = await worker.upstream.send(
-                call.method, call.target, headers, body, exchange, fresh
-            )
-        except UpstreamError as error:
-            exchange.on_end(error)
-            return
-        del body
-        worker.exchanges.add(exchange)
-        await exchange.changed()
-        if exchange.has_output:
-            attempt.first_token_at = monotonic()
-            call.pool.placer.first_token(attempt.placement, attempt.first_token_at)
-            self._load_fell(call)
-        elif isinstance(exchange.error, StaleConnectionError):
-            worker.exchanges.discard(exchange)
-            attempt.exchange = Exchange(call.api.shape, call.adds_usage)
-            await self._send(attempt, fresh=True)
-            if isinstance(attempt.exchange.error, UnreachableError):
-                # It was no idle close, then: the replica died, perhaps of this request.
-                self._mark_down(attempt)
-                attempt.exchange.error = UpstreamError("closed the connection")
+        self._leases.poll()

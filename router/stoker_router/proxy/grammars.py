@@ -3,12 +3,13 @@
 import asyncio
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from stoker.registry.quarantine import Quarantine
 from stoker.runtime.recent import Recent
-from stoker_router.fleet.pool import Pool
+from stoker_router.fleet.endpoint import Endpoint
+from stoker_router.fleet.model import Model
 from stoker_router.http.errors import RouterError
 from stoker_router.http.upstream import UpstreamError
 from stoker_router.proxy.attempt import Attempt
@@ -20,7 +21,7 @@ _COMPILE_FAILED = re.compile(rb"Failed to compile \w+ grammar|Grammar preprocess
 
 
 class Grammars:
-    """Grammars go by digest. Their text is not kept."""
+    """What the router has seen each grammar do. They go by digest; their text is not kept."""
 
     def __init__(self, quarantine: Quarantine) -> None:
         #: Recent requests for each inline grammar, which tells what is worth warming.
@@ -35,13 +36,14 @@ class Grammars:
             kept = self.inline_uses.most_common(_MOST_COUNTED // 2)
             self.inline_uses = Counter({digest: uses // 2 for digest, uses in kept if uses > 1})
 
-    def check(self, digest: str) -> None:
-        if self._quarantine.of(digest).is_quarantined:
-            problem = f"replicas have died with the schema {digest} in flight"
-            raise RouterError(422, "schema_quarantined", f"{problem}; see `stoker schema release`")
+    def refusal(self, digest: str) -> RouterError | None:
+        if not self._quarantine.of(digest).is_quarantined:
+            return None
+        problem = f"replicas have died with the schema {digest} in flight"
+        return RouterError(422, "schema_quarantined", f"{problem}; see `stoker schema release`")
 
     @asynccontextmanager
-    async def admitted(self, digest: str) -> AsyncIterator[None]:
+    async def trial(self, digest: str) -> AsyncIterator[None]:
         """A new grammar's first request goes ahead alone, for a moment, so that a burst of them
         cannot reach every replica before one has died.
         """
@@ -50,7 +52,8 @@ class Grammars:
                 async with asyncio.timeout(_FIRST_TRY_SECONDS):
                     await first.wait()
             first.set()
-        self.check(digest)
+        if refusal := self.refusal(digest):
+            raise refusal
         if digest in self._proven or digest in self._first_tries:
             yield
             return
@@ -60,24 +63,22 @@ class Grammars:
         finally:
             self._first_tries.pop(digest).set()
 
-    def failed_on(self, digest: str, pool: Pool, tried: Collection[str]) -> list[str]:
-        """The replicas to avoid for it. When all the untried have failed it, none is."""
-        others = [t for name, t in pool.targets.items() if t.replica.usable and name not in tried]
-        failed = [target.replica.name for target in others if digest in target.failed_grammars]
-        return failed if len(failed) < len(others) else []
+    def failed_on(self, digest: str, model: Model) -> list[str]:
+        return [name for name, each in model.endpoints.items() if digest in each.failed_grammars]
 
-    def judge(self, digest: str, attempt: Attempt, may_retry: bool) -> bool:
-        """Note what this try says of its grammar, and return whether to try again."""
-        exchange, target = attempt.exchange, attempt.target
-        if exchange.is_answered:
-            self._proven.add(digest)
-            target.failed_grammars.discard(digest)
-        elif type(exchange.error) is UpstreamError:
-            if not target.worker.is_leaving and digest not in self._proven:
-                self._quarantine.crashed(digest, target.worker.name)
+    def note_served(self, digest: str, endpoint: Endpoint) -> None:
+        self._proven.add(digest)
+        endpoint.failed_grammars.discard(digest)
+
+    async def judge_failure(self, digest: str, failed: Attempt, may_retry: bool) -> bool:
+        """Note what this failure says of its grammar, and return whether to try again."""
+        exchange, endpoint = failed.exchange, failed.endpoint
+        if type(exchange.error) is UpstreamError:
+            if digest not in self._proven and await endpoint.has_died():
+                self._quarantine.crashed(digest, endpoint.worker.name)
             return may_retry and not self._quarantine.of(digest).is_quarantined
-        elif exchange.outcome == 400 and _COMPILE_FAILED.search(said := exchange.held()):
-            target.failed_grammars.add(digest)
-            target.metrics.grammar_failures.inc()
+        if exchange.outcome == 400 and _COMPILE_FAILED.search(said := exchange.held()):
+            endpoint.failed_grammars.add(digest)
+            endpoint.metrics.grammar_failures.inc()
             return b"timed out" in said  # another replica may be quicker; a bad grammar stays bad
         return may_retry

@@ -1,11 +1,15 @@
-"""Whether a request that has failed gets another try."""
+"""Whether a call that has failed gets another try."""
 
+import re
+
+from stoker_router.fleet.fleet import Fleet
+from stoker_router.fleet.worker import ROUTE_REFUSALS
+from stoker_router.http.exchange import Exchange, SilenceError
 from stoker_router.http.upstream import UnreachableError
 from stoker_router.proxy.attempt import Attempt
-from stoker_router.proxy.call import Call
-from stoker_router.proxy.exchange import Exchange, SilenceError
 
 _WORTH_ANOTHER_REPLICA = frozenset({429, 500, 502, 503, 504})
+_TOO_LONG = re.compile(rb"context length|maximum allowed length")
 # A request that has seen two replicas die may be what killed them.
 _MOST_DEATHS = 2
 # Retries of refusals are kept to a fifth of the traffic, so that they cannot feed overload.
@@ -19,32 +23,52 @@ def is_retryable(exchange: Exchange) -> bool:
 
 
 class Retries:
-    def __init__(self, most: int) -> None:
+    """Finds out whose fault a failure was, and keeps retries within their limits."""
+
+    def __init__(self, fleet: Fleet, most: int) -> None:
+        self._fleet = fleet
         self._most = most
         self._budget = _BUDGET_BURST
 
     def earn(self) -> None:
+        """Call once for each new request."""
         self._budget = min(self._budget + _BUDGET_SHARE, _BUDGET_BURST)
 
+    async def rule_out(self, failed: Attempt) -> bool:
+        """Whether the replica could not have served the call at all. Such a try is not counted."""
+        exchange, replica = failed.exchange, failed.lease.replica
+        monitor = self._fleet.monitor_of(failed.endpoint.worker)
+        unfit = []
+        if isinstance(exchange.error, UnreachableError):
+            unfit = [replica.name]
+            if monitor:
+                monitor.mark_down(str(exchange.error))
+        elif exchange.outcome in ROUTE_REFUSALS and failed.call.body and monitor:
+            unfit = [replica.name] if await monitor.refuses_route(failed.call.api.path) else []
+        elif exchange.outcome == 400 and _TOO_LONG.search(exchange.held()[:1024]):
+            # The router's count was too low, so only a larger context can help.
+            unfit = [
+                name
+                for name, other in failed.call.model.pool.replicas.items()
+                if other.capabilities.context_tokens <= replica.capabilities.context_tokens
+            ]
+        failed.history.unfit += unfit
+        return bool(unfit)
+
     async def allow(self, failed: Attempt) -> bool:
-        """Also notes the failure on the call."""
-        call, error = failed.call, failed.exchange.error
-        if isinstance(error, UnreachableError):
-            return True  # it was never sent, and that replica is now out
-        if error:
-            call.lost_on.append(failed.target)
+        """Count a failure, and say whether the call may be tried again."""
+        history, is_lost = failed.history, failed.exchange.error is not None
+        if is_lost:
+            history.lost_on.append(failed.endpoint)
         else:
-            call.refused_by.append(failed.target.replica.name)
-        if len(call.lost_on) + len(call.refused_by) > self._most:
+            history.refused_by.append(failed.lease.replica.name)
+        if len(history.lost_on) + len(history.refused_by) > self._most:
             return False
-        if error:
-            return len(call.lost_on) < _MOST_DEATHS or await _deaths(call) < _MOST_DEATHS
-        allowed = self._budget >= 1
-        self._budget -= allowed
-        return allowed
-
-
-async def _deaths(call: Call) -> int:
-    """A connection that was only reset is no death, and nor is a pod that was deleted."""
-    workers = {target.worker: target for target in call.lost_on if not target.worker.is_leaving}
-    return sum([not (t.replica.usable and await w.answers()) for w, t in workers.items()])
+        if not is_lost:
+            allowed = self._budget >= 1
+            self._budget -= allowed
+            return allowed
+        workers = {endpoint.worker: endpoint for endpoint in history.lost_on}.values()
+        if len(workers) < _MOST_DEATHS:
+            return True
+        return sum([await endpoint.has_died() for endpoint in workers]) < _MOST_DEATHS

@@ -14,10 +14,10 @@ from stoker.schemas.text import SchemaError, digest_of, spell
 from stoker.wire.apis import CHAT, Shape
 from stoker.wire.body import Body
 from stoker.wire.constraints import Grammar
-from stoker_router.api.constrain import Constraints
-from stoker_router.api.intake import Intake
 from stoker_router.http.errors import Response, RouterError, json_response
 from stoker_router.http.server import Request
+from stoker_router.intake.constraints import Constraints
+from stoker_router.intake.reader import Intake
 from stoker_router.metrics import INLINE, Metrics
 from stoker_router.proxy.attempt import Attempt
 from stoker_router.proxy.call import Constraint
@@ -91,7 +91,7 @@ class Structured:
             data = await self._checked(tenant, contract, output)
         except RouterError as error:
             if error.code.startswith("output_"):
-                self._metrics.count_output_failure(call.pool.model, constraint.name, error.code)
+                self._metrics.count_output_failure(call.model.name, constraint.name, error.code)
             if attempt and not error.headers:
                 error.headers = attempt.routing_headers
             if not request.client.is_streaming:

@@ -44,9 +44,9 @@ def priority_edits(
     if api.shape is Shape.MESSAGES:  # it has no such field
         return {}
     sign = -1 if engine.schedule_low_priority_values_first else 1
-    if type(asked) is int and sign * asked <= tenant.party.priority:
+    if type(asked) is int and sign * asked <= tenant.share.priority:
         return {}
-    return {"priority": sign * tenant.party.priority}
+    return {"priority": sign * tenant.share.priority}
 
 
 def refuse_internal_fields(fields: dict[str, Any]) -> None:

@@ -4,16 +4,18 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from stoker.scheduling.bucket import Bucket
-from stoker.scheduling.queue import Party
+from stoker.scheduling.demand import TenantShare
 from stoker_router.http.errors import RouterError, retry_after
 from stoker_router.metrics import TenantMetrics
 
 
 @dataclass(slots=True, eq=False)
 class Tenant:
+    """Whoever a key belongs to, with their rights and their limits."""
+
     #: The same on every router. It may hold a key's digest, so it is never shown.
     identity: str
-    party: Party
+    share: TenantShare
     metrics: TenantMetrics
     #: None allows them all.
     models: frozenset[str] | None = None
@@ -29,7 +31,7 @@ class Tenant:
             self._check(self.tokens, "tokens")
             self.spend(1, 0)
 
-    def count_prompt(self, tokens: int) -> None:
+    def charge_in_advance(self, tokens: int) -> None:
         self._check(self.tokens, "tokens")
         self.spend(0, tokens)
 

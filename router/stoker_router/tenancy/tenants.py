@@ -11,7 +11,7 @@ from time import monotonic
 from stoker.errors import StokerError
 from stoker.runtime.files import open_text
 from stoker.scheduling.bucket import Bucket
-from stoker.scheduling.queue import Party
+from stoker.scheduling.demand import TenantShare
 from stoker_router.http.errors import RouterError
 from stoker_router.metrics import OTHER, Metrics
 from stoker_router.settings import Settings
@@ -141,7 +141,7 @@ class Tenants:
             if now - next(iter(strangers.values()))[1] < _STRANGER_SECONDS:
                 # It keeps its own responses and cache, but takes its turns with other latecomers.
                 tenant = self._tenant(f"key:{digest.hex()}", OTHER)
-                tenant.party = Party(OTHER)
+                tenant.share = TenantShare(OTHER)
                 return tenant
             strangers.popitem(last=False)
         tenant = strangers.pop(digest)[0] if digest in strangers else self._keyed(digest, True)
@@ -153,7 +153,7 @@ class Tenants:
     ) -> Tenant:
         return Tenant(
             identity,
-            Party(identity, entry.weight, entry.priority),
+            TenantShare(identity, entry.weight, entry.priority),
             self._metrics.of_tenant(label, is_stranger),
             None if entry.models is None else frozenset(entry.models),
             self._settings.isolate_tenants if entry.isolated is None else entry.isolated,

@@ -1,247 +1,226 @@
-import random
 from collections import Counter
 
 import pytest
 
-from stoker.prompts.blocks import Key, extend, pack, start_chain
-from stoker.scheduling.admission import Gate
-from stoker.scheduling.bucket import Bucket
-from stoker.scheduling.placer import Placer
-from stoker.scheduling.queue import LOOKAHEAD, Party, Waiter
-from stoker.wire.apis import Shape, width_of
+from stoker.scheduling.demand import Cause, TenantShare
+from stoker.scheduling.queue import LOOKAHEAD, Ticket
 from stoker.wire.reports import RankLoad
-
-FLOOD, QUIET = Party("flood"), Party("quiet")
-
-
-def key(seed, tokens=1024):
-    ids = random.Random(seed).choices(range(50_000), k=tokens)
-    return Key(tokens, extend(start_chain("m"), pack(ids))[1])
+from tests.core.scheduling.support import FLOOD, QUIET, Harness
+from tests.core.scheduling.support import random_key as key
 
 
-class Door:
-    """A gate in front of replicas that do only what the test tells them to."""
-
-    def __init__(self, replicas=1, slots=1):
-        self.placer, self.now, self.open = Placer(), 0.0, []
-        self.gate = Gate(self.placer)
-        for number in range(replicas):
-            self.placer.add(f"r{number}", 10**7)
-            self.placer.take_report(f"r{number}", RankLoad(max_running_requests=slots))
-
-    def arrive(self, party, key, prefills=True):
-        if self.gate.lets_through(party, self.now):
-            return self._place(party, key, -1, prefills)
-        self.gate.queue.add(Waiter(party, key, 1, self.now, None))
-        return self.release(prefills)
-
-    def release(self, prefills=True):
-        released = self.gate.release(self.now)
-        return released and self._place(released[0].party, released[0].key, released[1], prefills)
-
-    def finish(self, at=0):
-        party, _, placement = self.open.pop(at)
-        self.placer.finish(placement)
-        self.gate.leave(party)
-        return self.release()
-
-    def _place(self, party, key, among, prefills):
-        spare = self.gate.keeps_spare_from(party, self.now)
-        placement = self.placer.place(key, self.now, among=among, keeps_spare=spare)
-        if prefills:
-            self.placer.first_token(placement, self.now)
-        self.gate.enter(party)
-        self.open.append((party, key, placement))
-        return self.open[-1]
+def tenant_of(lease):
+    return lease.demand.tenant
 
 
 def tokens_served(sizes, turns=300):
-    door, served = Door(), Counter()
+    fleet, served = Harness("a", slots=1), Counter()
     for number in range(turns):
-        for party, tokens in sizes.items():
-            door.arrive(party, key(f"{party}{number}", tokens))
+        for tenant, tokens in sizes.items():
+            fleet.arrive(tenant, key(f"{tenant}{number}", tokens))
     for _ in range(turns):
-        party, sent, _ = door.finish()
-        served[party] += sent.tokens + 128
+        lease = fleet.finish()
+        served[tenant_of(lease)] += lease.key.tokens + 128
     return served
 
 
+def multi_tenant(names, slots):
+    fleet = Harness(names, slots=slots)
+    for tenant in (QUIET, FLOOD):
+        fleet.submit(None, tenant).close()
+    return fleet
+
+
 def test_tenants_get_uncached_tokens_by_weight_whatever_their_prompts_length():
-    heavy, long = Party("heavy", weight=3), Party("long")
+    heavy, long = TenantShare("heavy", weight=3), TenantShare("long")
     served = tokens_served({heavy: 512, long: 2048, FLOOD: 128})
     assert served[heavy] / served[FLOOD] == pytest.approx(3, rel=0.1)
     assert served[long] / served[FLOOD] == pytest.approx(1, rel=0.1)
 
 
 def test_a_higher_class_goes_first():
-    urgent = Party("urgent", weight=0.01, priority=1)
+    urgent = TenantShare("urgent", weight=0.01, priority=1)
     assert list(tokens_served({FLOOD: 64, urgent: 2048}, turns=20)) == [urgent]
 
 
 def test_cached_tokens_are_not_charged():
-    door = Door()
+    fleet = Harness("a", slots=1)
     for number in range(100):
-        door.arrive(QUIET, key("the same"))
-        door.arrive(FLOOD, key(number))
-    served = Counter(door.finish()[0] for _ in range(100))
+        fleet.arrive(QUIET, key("the same"))
+        fleet.arrive(FLOOD, key(number))
+    served = Counter(tenant_of(fleet.finish()) for _ in range(100))
     assert served[QUIET] > 7 * served[FLOOD] > 0
 
 
 def test_one_huge_prompt_at_a_time_is_paid_for():
-    door = Door()
+    fleet = Harness("a", slots=1)
     for number in range(200):
-        door.arrive(FLOOD, key(number))
-    door.arrive(QUIET, key("a", 50_000))
-    while door.finish()[0] != QUIET:
+        fleet.arrive(FLOOD, key(number))
+    fleet.arrive(QUIET, key("a", 50_000))
+    while tenant_of(fleet.finish()) != QUIET:
         pass
-    door.arrive(QUIET, key("b", 50_000))
-    assert [door.finish()[0] for _ in range(40)] == [FLOOD] * 40
+    fleet.arrive(QUIET, key("b", 50_000))
+    assert [tenant_of(fleet.finish()) for _ in range(40)] == [FLOOD] * 40
 
 
 def test_a_warm_prefix_goes_first_but_nobody_starves():
-    door = Door(replicas=2)
-    (_, first, _), (_, second, there) = (door.arrive(FLOOD, key(seed)) for seed in "ab")
-    door.arrive(FLOOD, first)
+    fleet = Harness("ab", slots=1)
+    first, second = (fleet.arrive(FLOOD, key(seed)) for seed in "ab")
+    fleet.arrive(FLOOD, first.key)
     for _ in range(100):
-        door.arrive(FLOOD, second)
-    served = [door.finish(at=1) for _ in range(LOOKAHEAD + 1)]
-    assert [sent for _, sent, _ in served] == [second] * LOOKAHEAD + [first]
-    assert {placement.replica for *_, placement in served[:-1]} == {there.replica}
+        fleet.arrive(FLOOD, second.key)
+    served = [fleet.finish(at=1) for _ in range(LOOKAHEAD + 1)]
+    assert [lease.key for lease in served] == [second.key] * LOOKAHEAD + [first.key]
+    assert {lease.replica for lease in served[:-1]} == {second.replica}
 
 
-def test_a_lone_tenant_gets_every_slot_and_a_flood_in_company_leaves_some():
-    alone, shared = Door(slots=64), Door(slots=64)
-    shared.arrive(QUIET, key("q"))
-    shared.finish()
-    for door in (alone, shared):
+def test_a_lone_tenant_gets_every_slot_and_a_flood_among_others_leaves_headroom():
+    alone, shared = Harness("a", slots=64), multi_tenant("a", 64)
+    for fleet in (alone, shared):
         for number in range(100):
-            door.arrive(FLOOD, key(number, 64))
+            fleet.arrive(FLOOD, key(number, 64))
     assert (len(alone.open), len(shared.open)) == (64, 61)
-    assert shared.arrive(QUIET, key("q"))[0] == QUIET
+    assert tenant_of(shared.arrive(QUIET, key("q"))) == QUIET
     assert shared.finish() is None
 
 
-def test_a_flood_in_company_is_sent_just_in_time():
-    door = Door(slots=1000)
-    door.arrive(QUIET, key("q"))
+def test_headroom_is_given_up_once_a_tenant_has_been_alone_for_minutes():
+    fleet = multi_tenant("a", 64)
+    fleet.now = 301
+    assert sum(bool(fleet.arrive(FLOOD, key(number, 64))) for number in range(100)) == 64
+
+
+def test_a_flood_among_others_is_sent_just_in_time():
+    fleet = Harness("a", slots=1000)
+    fleet.arrive(QUIET, key("q"))
     for number in range(50):
-        door.arrive(FLOOD, key(number, 4000), prefills=False)  # 0.2 s each
-    assert len(door.open) == 2
-    door.now = 0.1
-    assert door.release() is None
-    door.now = 0.205
-    assert door.release()
+        fleet.arrive(FLOOD, key(number, 4000), prefills=False)  # 0.2 s each
+    assert len(fleet.open) == 2
+    fleet.now = 0.1
+    assert fleet.poll() is None
+    fleet.now = 0.205
+    assert fleet.poll()
+
+
+def test_a_lone_tenant_may_have_two_seconds_of_prefill_waiting_in_the_engine():
+    fleet = Harness("a", slots=1000)
+    for number in range(50):
+        fleet.arrive(FLOOD, key(number, 3000), prefills=False)  # 0.15 s each
+    assert len(fleet.open) == 14
 
 
 @pytest.mark.parametrize(("tokens", "stays"), [(256, False), (4096, True)])
-def test_a_light_tenant_waits_for_its_prefix_only_if_that_is_worth_it(tokens, stays):
-    door = Door(replicas=2, slots=1000)
-    holder = door.arrive(QUIET, key("q", tokens))[2].replica
-    door.finish()
-    for replica in door.placer.serving:
-        size = 4000 if replica is holder else 400  # 200 ms and 20 ms
-        door.placer.place(key(replica.name, size), 0, among=replica.bit)
-        door.gate.enter(FLOOD)
-    door.arrive(FLOOD, key(1))
-    door.gate.queue.add(Waiter(QUIET, key("q", tokens), 1, 0, None))
-    waiter, among = door.gate.release(0)
-    assert (waiter.party, bool(among & holder.bit)) == (QUIET, stays)
+def test_a_quiet_tenant_waits_for_its_prefix_only_if_that_is_worth_it(tokens, stays):
+    fleet = multi_tenant("ab", 1000)
+    fleet.serve(key("q", tokens), on="a")
+    fleet.send(key("a", 4000), on="a")  # 200 ms
+    fleet.send(key("b", 500), on="b")  # 25 ms
+    assert isinstance(fleet.submit(key(1)), Ticket)
+    lease = fleet.arrive(QUIET, key("q", tokens))
+    assert (tenant_of(lease), lease.replica.name == "a") == (QUIET, stays)
 
 
 def test_a_slow_pass_does_not_count_as_work_on_what_waits_behind_it():
-    door = Door(slots=1000)
-    door.arrive(FLOOD, key(0, 4000), prefills=False)
-    door.now = 0.1
-    door.arrive(FLOOD, key(1, 2000), prefills=False)
-    assert door.placer.backlog(door.placer.replicas["r0"], 0.4) == pytest.approx(0.1)
+    fleet = Harness("a", slots=1000)
+    fleet.send(key(0, 4000))
+    fleet.now = 0.1
+    replica = fleet.send(key(1, 2000)).replica
+    assert replica.backlog(fleet.pool.estimates.rates, 0.4) == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize(("elsewhere", "batch"), [(500, 2), (2000, 3), (20_000, 3)])
 def test_batches_are_sized_so_that_replicas_come_free_in_turn(elsewhere, batch):
-    door = Door(replicas=2, slots=1000)
-    for party in (QUIET, FLOOD):
-        door.gate.lets_through(party, 0)
-    door.placer.place(key("other", elsewhere), 0, among=door.placer.replicas["r0"].bit)
+    fleet = multi_tenant("ab", 1000)
+    fleet.send(key("other", elsewhere), on="a")
+    busy = fleet.send(key("ahead", 2000), on="b")
     for number in range(9):
-        door.gate.queue.add(Waiter(FLOOD, key(number, 1100), 1, 0, None))  # 55 ms each
-    while door.release(prefills=False):
-        pass
-    assert door.placer.replicas["r1"].active == batch
+        fleet.submit(key(number, 1100))  # 55 ms each
+    busy.close()
+    fleet.poll(prefills=False)
+    assert fleet.pool.replicas["b"].in_flight == batch
 
 
 def test_a_request_that_waits_for_something_else_holds_nobody_back():
-    door = Door(slots=1000)
-    door.arrive(FLOOD, key("compiling", 40_000), prefills=False)
-    door.now = 5
-    assert all(door.arrive(FLOOD, key(number)) for number in range(20))
+    fleet = Harness("a", slots=1000)
+    fleet.arrive(FLOOD, key("compiling", 40_000), prefills=False)
+    fleet.now = 5
+    assert all(fleet.arrive(FLOOD, key(number)) for number in range(20))
+
+
+def test_without_a_stream_the_clock_says_when_a_prefill_is_over():
+    fleet = Harness("a")
+    replica = fleet.send(key(0, 20_000), streams=False).replica
+    queued = []
+    for fleet.now in (0.9, 1.1):
+        fleet.serve(None)
+        queued.append(replica.queued_tokens)
+    assert queued == [20_000, 0]
 
 
 @pytest.mark.parametrize(
     ("used", "waiting", "slots"), [(100, 0, 256), (980, 0, 40), (600, 3, 50)], ids=str
 )
-def test_memory_limits_the_slots(used, waiting, slots):
-    placer = Door().placer
-    placer.is_contested = True
-    for _ in range(2):
-        placer.take_report("r0", RankLoad(0, 40, waiting, 0, used, 1000, 256))
-    assert placer.replicas["r0"].slots == slots
+def test_memory_limits_the_slots_only_among_several_tenants(used, waiting, slots):
+    alone, shared = Harness("a"), multi_tenant("a", 256)
+    for fleet in (alone, shared, alone, shared):
+        fleet.pool.take_report("a", RankLoad(0, 40, waiting, 0, used, 1000, 256))
+    assert [each.pool.replicas["a"].max_running for each in (alone, shared)] == [256, slots]
 
 
 def test_a_router_keeps_its_share_when_others_fill_the_replica():
-    door = Door(slots=8)
-    door.gate.routers = 2
-    door.placer.set_peer_load("r0", 8, 100_000, 0)
-    assert sum(bool(door.arrive(FLOOD, key(number))) for number in range(10)) == 4
-
-
-def test_a_bucket_holds_a_minutes_allowance_and_remembers_debt():
-    bucket = Bucket(per_minute=60)
-    bucket.spend(59, now=1000)
-    assert bucket.wait(1000) == 0
-    bucket.spend(31, now=1000)
-    assert [bucket.wait(now) for now in (1000, 1030, 1031)] == [31, 1, 0]
-    bucket.spend(-1000, now=1031)
-    bucket.spend(60, now=1031)
-    assert bucket.wait(1031) == 1
-
-
-@pytest.mark.parametrize(
-    ("shape", "body", "width"),
-    [
-        (Shape.CHAT, {"n": "3", "prompt": ["ignored"] * 9}, 3),
-        (Shape.MESSAGES, {"n": 3}, 1),
-        (Shape.COMPLETION, {"n": 2.0, "prompt": [[1], [2]]}, 4),
-        (Shape.COMPLETION, {"n": [], "prompt": [1, 2]}, 1),
-        (Shape.GENERATE, {"sampling_params": [{"n": 3}] * 2, "text": ["a", "b"]}, 6),
-    ],
-)
-def test_a_request_is_as_wide_as_the_engine_makes_it(shape, body, width):
-    assert width_of(shape, body) == width
+    fleet = Harness("a", slots=8)
+    fleet.pool.routers = 2
+    fleet.pool.take_peer_loads({"a": (8, 100_000)}, 0)
+    assert sum(bool(fleet.arrive(FLOOD, key(number))) for number in range(10)) == 4
 
 
 def test_a_batch_is_counted_once_and_placement_sees_it():
-    placer = Door(replicas=2, slots=32).placer
-    wide = placer.place(None, 0, width=20).replica
-    placer.take_report(wide.name, RankLoad(num_running_reqs=20, max_running_requests=32))
-    assert wide.unseen_active == 0
-    assert wide not in [placer.place(each, 0).replica for each in (None, None, key(1), key(2))]
+    fleet = Harness("ab", slots=32)
+    wide = fleet.send(None, sequences=20).replica
+    fleet.pool.take_report(wide.name, RankLoad(num_running_reqs=20, max_running_requests=32))
+    assert wide.external_requests == 0
+    assert wide not in [fleet.send(each).replica for each in (None, None, key(1), key(2))]
 
 
-def test_waiters_for_one_replica_do_not_hide_those_behind_them():
-    door = Door(replicas=2)
-    full = door.arrive(FLOOD, key(0))[2].replica
+def test_tickets_for_one_replica_do_not_hide_those_behind_them():
+    fleet = Harness("ab", slots=1)
+    full = fleet.arrive(FLOOD, key(0)).replica
     for _ in range(3 * LOOKAHEAD):
-        door.gate.queue.add(Waiter(FLOOD, None, 1, 0, None, only=full.bit))
-    assert door.arrive(FLOOD, key(1))[2].replica is not full
-    assert door.release() is None
+        fleet.submit(None, pinned=full.name)
+    assert fleet.arrive(FLOOD, key(1)).replica is not full
+    assert fleet.poll() is None
 
 
-@pytest.mark.parametrize("name", ["r0", "r1"])
-def test_a_light_tenants_follow_up_gets_a_spare_slot_on_its_own_replica(name):
-    door = Door(replicas=2, slots=32)
-    door.gate.lets_through(QUIET, 0)
+@pytest.mark.parametrize("name", "ab")
+def test_a_quiet_tenants_follow_up_gets_the_headroom_of_its_own_replica(name):
+    fleet = multi_tenant("ab", 32)
     for number in range(80):
-        door.arrive(FLOOD, key(number, 64))
-    pinned = Waiter(QUIET, None, 1, 0, None, only=door.placer.replicas[name].bit)
-    door.gate.queue.add(pinned)
-    assert door.gate.release(0)[0] is pinned
+        fleet.arrive(FLOOD, key(number, 64))
+    lease = fleet.arrive(QUIET, None, pinned=name)
+    assert (tenant_of(lease), lease.replica.name) == (QUIET, name)
+
+
+def test_a_ticket_is_refused_when_its_time_is_up():
+    fleet = Harness("a", slots=1, queue_timeout=10)
+    fleet.arrive(FLOOD, key(0))
+    ticket = fleet.submit(key(1))
+    assert fleet.scheduler.poll(9.9) == []
+    ((refused, refusal),) = fleet.scheduler.poll(10)
+    assert (refused, refusal.cause, refusal.retry_after) == (ticket, Cause.QUEUE_TIMEOUT, 5)
+    assert not fleet.queue
+
+
+def test_a_full_queue_sheds_the_newest_ticket_of_the_tenant_with_the_most_for_its_weight():
+    fleet, heavy = Harness("a", slots=1, max_queue_bytes=500), TenantShare("heavy", weight=4)
+    fleet.arrive(FLOOD, key(0))
+    tickets = [fleet.submit(None, tenant, bytes=100) for tenant in (FLOOD, FLOOD, *[heavy] * 4)]
+    ((shed, refusal),) = fleet.scheduler.poll(0)
+    assert (shed, refusal.cause, fleet.queue.bytes) == (tickets[1], Cause.QUEUE_FULL, 500)
+
+
+def test_a_ticket_whose_replicas_have_all_gone_is_refused_at_once():
+    fleet = Harness("a", slots=1)
+    fleet.arrive(FLOOD, key(0))
+    fleet.submit(key(1))
+    fleet.pool.update("a", is_serving=False)
+    assert [refusal.cause for _, refusal in fleet.scheduler.poll(0)] == [Cause.NO_REPLICA]

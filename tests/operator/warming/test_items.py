@@ -2,9 +2,9 @@
 
 from stoker.prompts.blocks import Partition, pack
 from stoker.registry.records import FORMAT, Record, Version
-from stoker.scheduling.placer import Placer
 from stoker.schemas.modes import Kind
 from stoker_operator.warming.items import Budget, Prefix, choose_prefixes, declared_in, key_of
+from tests.core.scheduling.support import Harness
 
 
 def test_a_prefix_is_another_item_under_another_salt():
@@ -25,8 +25,5 @@ def test_a_replica_is_given_the_learned_prefixes_that_the_router_will_send_it():
         tokens = pack([number] * 200)
         learned.append(Prefix(str(number), tokens, key_of(tokens, "m", Partition())))
     for prefix in learned:
-        placer = Placer()
-        for name in names:
-            placer.add(name, 10_000)
         homes = [n for n in names if prefix in choose_prefixes([], learned, n, names, 10_000)]
-        assert homes == [placer.place(prefix.key, 0).replica.name]
+        assert homes == [Harness(names).serve(prefix.key)]

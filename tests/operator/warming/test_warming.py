@@ -413,7 +413,7 @@ class TestLearning:
         await served.admin.post(prefix(SYSTEM).encode(), "/v1/prefixes/clerk")
         assert await warm(WarmSettings((gated.url,), redis.url), print)
         gated.is_gated = False
-        await until(lambda: gated.url in served.usable and len(served.placer.index))
+        await until(lambda: gated.url in served.usable and len(served.pool.index))
         reply = await served.post(chat("first", SYSTEM))
         assert (reply.replica, reply.headers["x-stoker-reason"]) == (gated.url, "cached")
 

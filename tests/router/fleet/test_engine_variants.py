@@ -36,7 +36,12 @@ async def test_a_replica_that_turns_low_priorities_away_is_busy_and_not_dead(bed
     served, replica = await bed.fleet()
     replica.faults.error = 503
     replica.faults.message = "The request is aborted by a higher priority request."
-    assert await served.router.fleet.monitors[replica.url].worker.can_generate()
+    worker = served.router.fleet.monitors[replica.url].worker
+    await worker.test_generation(patience=30)
+    assert worker.generates
+    replica.faults.message = "The scheduler has crashed."
+    await worker.test_generation(patience=30)
+    assert not worker.generates
 
 
 async def test_usage_that_the_engine_sends_by_default_is_left_alone(bed):
@@ -47,8 +52,8 @@ async def test_usage_that_the_engine_sends_by_default_is_left_alone(bed):
 
 async def test_an_adapter_is_asked_for_in_the_form_that_the_engine_runs(bed):
     (replica,) = await bed.replicas(model="s3://models/base")
-    served = await bed.router([replica], health_check_interval_secs=60)
-    served.router.fleet.pools["s3://models/base"].identity.cards["legal"] = {"id": "legal"}
+    replica.adapters = {"legal"}
+    served = await bed.router([replica])
     for name in ("legal", "s3://models/base:legal"):
         assert (await served.post(chat(model=name))).status == 200
         assert json.loads(inference(replica)[-1].body)["model"] == "s3://models/base:legal"

@@ -10,7 +10,7 @@ from tests.support import INSTANT, MODEL, chat, text, until
 
 def believed(served, keyer, body):
     key = keyer.key(Shape.CHAT, body, MODEL)
-    return served.placer.index.match(key, next(iter(served.placer.replicas.values())).bit)[0][0]
+    return served.pool.index.match(key, next(iter(served.pool.replicas.values())).bit)[0][0]
 
 
 @pytest.fixture

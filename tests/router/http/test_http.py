@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker_router.http.errors import Response
-from stoker_router.http.server import Front
+from stoker_router.http.server import Server
 from stoker_router.http.upstream import Connection, StaleConnectionError
 
 cuts = st.lists(st.integers(0, 400), max_size=12)
@@ -134,7 +134,7 @@ def test_a_kept_alive_connection_that_closes_unanswered_is_stale():
 
 
 class Echo:
-    def admit(self, request):
+    def route(self, request):
         return self.stream if request.path == b"/stream" else self.echo
 
     def refusal(self, path, error):
@@ -154,7 +154,7 @@ def serve(*requests, limit=1000):
     """Each request is a list of pieces, sent once the one before has been answered."""
 
     async def run():
-        client = Front(Echo(), limit).new_client()
+        client = Server(Echo(), limit).new_client()
         client.connection_made(wire := Wire())
         for request in requests:
             for piece in request:
@@ -229,7 +229,7 @@ def test_a_bug_gives_a_500_and_logs_nothing_of_the_request(caplog):
 
 
 def test_a_client_that_stops_sending_is_dropped():
-    front = Front(Echo(), 1000)
+    front = Server(Echo(), 1000)
     client = front.new_client()
     client.connection_made(wire := Wire())
     client.data_received(b"POST / HTTP/1.1\r\ncontent-length: 9\r\n\r\nhalf")

@@ -14,7 +14,7 @@ from stoker.misses import breakers
 from stoker.misses.causes import split
 from stoker.misses.divergence import Prompt, diverge, prompt_of
 from stoker.misses.history import History
-from stoker.scheduling.choice import Policy
+from stoker.scheduling.placement import Policy
 from stoker.wire.apis import Shape
 from stoker_bench.model import MODEL as BENCH_MODEL
 from stoker_bench.processes import STOKER
@@ -146,10 +146,10 @@ async def test_what_a_replica_took_with_it_is_named(bed, fault):
     chats = [chat("?", text(number, 300)) for number in range(16)]
     await send(served, chats)
     if fault == "is flushed":
-        await until(lambda: all(r.reports_evictions for r in served.placer.replicas.values()))
-        held = len(served.placer.index)
+        await until(lambda: all(r.reports_evictions for r in served.pool.replicas.values()))
+        held = len(served.pool.index)
         replicas[0].ranks[0].flush()
-        await until(lambda: len(served.placer.index) < held)
+        await until(lambda: len(served.pool.index) < held)
     else:
         await replicas[0].stop()
         await until(lambda: len(served.usable) == 1)

@@ -18,8 +18,8 @@ async def pair(bed, redis):
 
 
 def holder(served, keyer, body):
-    replicas = served.placer.replicas.values()
-    tokens, bits = served.placer.index.match(
+    replicas = served.pool.replicas.values()
+    tokens, bits = served.pool.index.match(
         keyer.key(Shape.CHAT, body, MODEL), sum(r.bit for r in replicas)
     )[0]
     return [replica.name for replica in replicas if tokens > 100 and replica.bit & bits]
@@ -30,13 +30,13 @@ async def test_routers_share_placements_and_load(pair, keyer):
     for replica in replicas:
         replica.faults.pause_after = 0
     request = asyncio.create_task(one.post(body := chat(text(1, 300), stream=True)))
-    (name,) = await until(lambda: holder(other, keyer, body))
-    seen = other.placer.replicas[name]
-    await until(lambda: seen.active == 1 and seen.queued > 300)
+    (seen,) = await until(lambda: [r for r in other.pool.replicas.values() if r.in_flight])
+    assert seen.in_flight == 1 and seen.queued_tokens > 300
+    assert not holder(other, keyer, body)  # it may still be refused
     for replica in replicas:
         replica.resume()
-    assert (await request).replica == name
-    await until(lambda: (seen.active, seen.queued) == (0, 0))
+    assert [(await request).replica] == await until(lambda: holder(other, keyer, body))
+    await until(lambda: (seen.in_flight, seen.queued_tokens) == (0, 0))
 
 
 async def test_a_new_router_catches_up_on_placements_and_shares(bed, redis, pair, keyer):
@@ -48,7 +48,7 @@ async def test_a_new_router_catches_up_on_placements_and_shares(bed, redis, pair
         lambda: [holder(late, keyer, body) for body in bodies] == [[name] for name in names]
     )
     path = keyer.key(Shape.CHAT, bodies[0], MODEL).path()
-    assert late.placer.shares.along(path) == one.placer.shares.along(path)
+    assert late.pool.popularity.along(path) == one.pool.popularity.along(path)
 
 
 @pytest.mark.parametrize("fault", ["frozen", "killed"])
@@ -81,7 +81,7 @@ async def test_the_load_of_a_router_that_died_is_forgotten(pair):
     for replica in replicas:
         replica.faults.hang = True
     request = asyncio.create_task(one.post(chat()))
-    await until(lambda: sum(replica.active for replica in other.placer.replicas.values()) == 1)
+    await until(lambda: sum(replica.in_flight for replica in other.pool.replicas.values()) == 1)
     await one.router._tasks.stop()
-    await until(lambda: sum(replica.active for replica in other.placer.replicas.values()) == 0)
+    await until(lambda: sum(replica.in_flight for replica in other.pool.replicas.values()) == 0)
     request.cancel()

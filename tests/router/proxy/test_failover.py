@@ -64,12 +64,12 @@ async def test_a_request_that_two_replicas_died_on_goes_to_no_third(bed):
 async def test_a_dead_replica_fails_no_request_and_returns_with_an_empty_index(bed):
     served, *replicas = await bed.fleet(2)
     dead, sound = await home_of(served, replicas, chat(text(1, 300)))
-    await until(lambda: (last := served.placer.replicas[dead.url].meter.last) and last.work_done)
+    await until(lambda: (last := served.pool.replicas[dead.url].meter.last) and last.work_done)
     await dead.stop()
     assert (await served.post(chat(text(1, 300)))).replica == sound.url
     await dead.start()
     await until(lambda: len(served.usable) == 2)
-    assert served.placer.index.dump(served.placer.replicas[dead.url].bit) == ([], [])
+    assert served.pool.index.dump(served.pool.replicas[dead.url].bit) == ([], [])
 
 
 @pytest.mark.slow
@@ -90,16 +90,14 @@ async def test_load_counts_match_open_requests_through_every_kind_of_ending(bed)
                 await asyncio.sleep(chance.random() / 200)
                 request.cancel()
             await asyncio.wait([request])
-            handlers = sum(bool(client.task) for client in served.router.front.clients)
-            assert (
-                sum(len(worker.exchanges) for worker in workers)
-                <= served.in_flight
-                <= handlers + 20
-            )
+            # A handler holds one lease, and outlives its client by a turn of the loop.
+            names = [task.get_coro().__qualname__ for task in asyncio.all_tasks()]
+            exchanges = sum(len(worker.exchanges) for worker in workers)
+            assert exchanges <= served.in_flight <= names.count("Client._answer")
 
     await asyncio.gather(*(client() for _ in range(20)))
     await until(lambda: not any(worker.exchanges for worker in workers) and not served.in_flight)
-    assert [(r.active, r.queued) for r in served.placer.replicas.values()] == [(0, 0)] * 3
+    assert [(r.in_flight, r.queued_tokens) for r in served.pool.replicas.values()] == [(0, 0)] * 3
     assert served.metric("retries_total") > 0 and served.metric("errors_total", status="499") > 0
 
 
@@ -181,7 +179,7 @@ async def test_a_request_that_comes_before_the_first_probe_waits_for_it(bed, mon
     monkeypatch.setattr(SimulatedReplica, "_server_info", only_after_the_request)
     monkeypatch.setattr(Tenants, "identify", identify_and_tell)
     served = await bed.router(await bed.replicas(), wait=False)
-    assert not served.router.fleet.pools
+    assert not served.router.scheduler.pools
     assert (await served.post(chat())).status == 200
 
 

@@ -100,7 +100,7 @@ async def test_waiting_requests_get_503_when_the_last_replica_goes(full):
     tasks = await send(served, "patient", 3)
     await replica.stop()
     assert {reply.status for reply in await asyncio.gather(*tasks, served.holder)} <= {502, 503}
-    assert not served.router.fleet.pools["smol"].gate.inside
+    assert not served.router.scheduler.open_sequences("smol")
 
 
 async def test_without_the_queue_requests_go_straight_on(full):
@@ -116,7 +116,7 @@ async def test_below_saturation_there_is_no_cap_on_open_requests(bed):
     (replica,) = await bed.replicas(hardware=replace(INSTANT, max_running=1000))
     served = await bed.router([replica])
     await served.post(chat(text(0, 5000)))
-    await until(lambda: served.placer.conditions.rates.prefill > 10**6)
+    await until(lambda: served.pool.estimates.rates.prefill > 10**6)
     replica.received.clear()
     replica.faults.pause_after = 1
     bodies = (chat(text(number, 3), stream=True, max_tokens=20) for number in range(300))
@@ -145,7 +145,7 @@ async def test_a_batch_takes_a_slot_for_each_of_its_prompts(bed):
     await until(lambda: served.metric("queue_requests") == 2 and replica.generations)
     replica.resume()
     assert {reply.status for reply in await replies} == {200}
-    assert served.placer.replicas[replica.url].batched == 0
+    assert served.pool.replicas[replica.url].extra_sequences == 0
 
 
 async def test_follow_ups_wait_for_their_own_replica_and_hold_nobody_else_back(bed):

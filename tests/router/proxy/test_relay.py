@@ -142,7 +142,7 @@ async def test_a_client_that_leaves_has_its_request_aborted_by_id(bed, stream, p
     request = asyncio.create_task(served.post(chat(stream=stream, max_tokens=50_000)))
     await until(lambda: replica.generations)
     if pause_after:
-        await until(lambda: not served.placer.replicas[replica.url].queued)
+        await until(lambda: not served.pool.replicas[replica.url].queued_tokens)
     request.cancel()
     await until(lambda: not replica.generations)
     assert replica.ranks[0].scheduler.jobs == served.in_flight == 0
@@ -236,7 +236,7 @@ async def test_a_slow_client_holds_back_the_engine_instead_of_filling_memory(bed
     served, replica = await bed.fleet()
     replica.scripted.append(" ".join(["x" * 50_000] * 400))
     async with served.open(body=chat(stream=True, max_tokens=400)) as response:
-        (client,) = [client for client in served.router.front.clients if client.task]
+        (client,) = [client for client in served.router.server.clients if client.task]
         client.transport.get_extra_info("socket").setsockopt(
             socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16
         )
@@ -298,7 +298,7 @@ async def test_first_token_time_runs_to_content_and_not_to_the_role(bed, monkeyp
     worker = served.router.fleet.monitors[replica.url].worker
     await until(lambda: any(exchange.held() for exchange in worker.exchanges))
     now = next(iter(worker.exchanges)).heard_at
-    monkeypatch.setattr("stoker_router.proxy.dispatch.monotonic", lambda: now + 200)
+    monkeypatch.setattr("stoker_router.proxy.attempt.monotonic", lambda: now + 200)
     replica.resume()
     await request
     assert served.metric("first_token_seconds_sum") == pytest.approx(200, abs=20)
@@ -315,7 +315,7 @@ async def test_draining_turns_unready_at_once_and_lets_streams_finish(bed):
     served, replica = await bed.fleet()
     replica.faults.pause_after = 1
     async with served.open(body=chat(stream=True, max_tokens=500)) as response:
-        served.router.front.draining = True
+        served.router.server.draining = True
         assert (
             (await served.admin.get("/readyz")).status
             == (await served.get("/health")).status

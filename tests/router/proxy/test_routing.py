@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from stoker.prompts.encoder import Encoder
-from stoker.scheduling.choice import Policy
+from stoker.scheduling.placement import Policy
 from stoker_router.settings import by_model
 from tests.support import CHAT, INSTANT, STREAMING_PATHS, chat, inference, request_for, text, until
 
@@ -137,9 +137,9 @@ async def test_the_router_learns_each_replicas_speed(bed):
     await asyncio.gather(
         *(served.post(chat(text(n, 500), max_tokens=10 * n)) for n in range(1, 19))
     )
-    await until(lambda: served.placer.replicas[replicas[2].url].slowness == 2)
-    assert served.placer.conditions.rates.step == pytest.approx(2e-5, rel=0.1)
-    assert 1e5 < served.placer.conditions.rates.prefill < 1e6
+    await until(lambda: served.pool.replicas[replicas[2].url].slowness == 2)
+    assert served.pool.estimates.rates.step == pytest.approx(2e-5, rel=0.1)
+    assert 1e5 < served.pool.estimates.rates.prefill < 1e6
 
 
 async def test_the_rank_is_in_the_body_only_where_the_header_is_not_read(bed):

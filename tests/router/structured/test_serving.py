@@ -263,6 +263,17 @@ async def test_a_schema_that_kills_replicas_is_quarantined_for_all_routers(bed, 
     assert (await served.post(body)).status == 200
 
 
+async def test_a_schema_is_not_blamed_for_connections_that_were_only_reset(bed):
+    served, *replicas = await bed.fleet(3)
+    for replica in replicas:
+        replica.faults.cut_after = 0
+    assert (await served.post(body := chat(regex="a+"))).status == 502
+    for replica in replicas:
+        replica.faults.cut_after = None
+    assert (await served.post(body)).status == 200
+    assert not served.router.registry.crashes(digest_of("a+")).crashes
+
+
 async def test_a_schema_that_has_served_well_is_not_blamed(bed):
     served, *replicas = await bed.fleet(3)
     await served.post(body := chat(regex="a+"))

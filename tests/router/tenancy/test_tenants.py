@@ -6,7 +6,7 @@ import pytest
 
 from stoker.errors import StokerError
 from stoker.runtime.files import read_text
-from stoker.scheduling.choice import Conditions
+from stoker.scheduling.scoring import Estimates
 from stoker.scheduling.speeds import Rates
 from stoker_router.tenancy.keys_file import parse
 from stoker_router.tenancy.tenants import MOST_STRANGERS
@@ -164,13 +164,25 @@ async def test_a_token_limit_counts_prompts_and_answers(shared, fields):
     assert (await served.post(chat(), **frugal)).status == 429
 
 
+async def test_answers_in_flight_count_against_a_token_limit(shared):
+    served, replica = shared
+    replica.faults.pause_after = 0
+    sends = [
+        asyncio.create_task(served.post(chat(max_tokens=400), **as_tenant("frugal-key")))
+        for _ in range(25)
+    ]
+    await until(lambda: served.in_flight + sum(send.done() for send in sends) == 25)
+    replica.resume()
+    assert sorted(reply.status for reply in await asyncio.gather(*sends)) == [200] + [429] * 24
+
+
 async def test_a_client_that_leaves_pays_for_the_time_that_it_was_served(shared):
     served, replica = shared
     replica.faults.pause_after = 1
     body = request_for("/v1/messages", tokens=5000, stream=True)
     async with served.open("/v1/messages", body, **as_tenant("frugal-key")):
-        served.placer.learn = lambda: None
-        served.placer.conditions = Conditions(Rates(step=0, base=1e-9))
+        served.pool.update_estimates = lambda: None
+        served.pool.estimates = Estimates(Rates(step=0, base=1e-9))
     await until(lambda: not served.in_flight)
     assert served.router._tenants.identify({b"x-api-key": b"frugal-key"}).unshared[1] > 5000
 
@@ -285,7 +297,7 @@ async def test_without_keys_each_token_is_a_tenant_within_a_bound(bed):
     identify = served.router._tenants.identify
     first = identify({b"authorization": b"Bearer first"})
     tenants = [identify({b"x-api-key": b"%d" % number}) for number in range(2000)]
-    assert len({tenant.party for tenant in tenants}) == MOST_STRANGERS
+    assert len({tenant.share for tenant in tenants}) == MOST_STRANGERS
     assert len({tenant.identity for tenant in tenants}) == 2000
     assert len({tenant.metrics for tenant in tenants}) <= 33
     assert identify({b"x-api-key": b"first"}) is first

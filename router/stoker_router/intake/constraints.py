@@ -14,6 +14,8 @@ from stoker_router.proxy.grammars import Grammars
 
 
 class Constraints:
+    """Finds the grammar that a request is bound by."""
+
     def __init__(self, registry: Registry, grammars: Grammars, registered_only: bool) -> None:
         self._registry = registry
         self._grammars = grammars

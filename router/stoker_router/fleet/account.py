@@ -18,6 +18,8 @@ _SAMPLES_KEPT = 400
 
 
 class Slice:
+    """The counts of a few seconds."""
+
     def __init__(self, began: float) -> None:
         self.began = began
         self.splits = [0] * len(Split._fields)
@@ -29,6 +31,8 @@ class Slice:
 
 
 class Window(NamedTuple):
+    """The counts of the last few minutes."""
+
     seconds: float
     slices: list[Slice]
     requests: int
@@ -38,15 +42,14 @@ class Window(NamedTuple):
     breakers: list[Breaker]
 
 
-class Account:
+class MissAccount:
+    """Counts one model's prompt tokens by the cause of their miss."""
+
     def __init__(self, model: str, metrics: Metrics, max_blocks: int, now: float) -> None:
         self.history = History(max_blocks)
         self.detector = Detector(_SAMPLES_KEPT)
         #: Requests since the detector last had a sample. The next sample stands for them all.
         self.unsampled = 0
-        self.check_tokens_at = 0.0
-        #: How the last check of token ids went: same, different, or nothing yet.
-        self.last_check = ""
         self.inter_token = children(metrics.inter_token, [model])
         self.total_time = children(metrics.total_time, [model])
         # A series that starts at zero loses none of its first increase.
@@ -84,8 +87,7 @@ class Account:
             broken.append((divergence, tokens))
 
     def count_check(self, is_same: bool) -> None:
-        self.last_check = "same" if is_same else "different"
-        self._checks[self.last_check].inc()
+        self._checks["same" if is_same else "different"].inc()
 
     def window(self, now: float) -> Window:
         slices = list(self._slices)

@@ -8,7 +8,7 @@ from time import monotonic
 from stoker.wire.apis import Shape
 from stoker.wire.stream import StreamScanner
 from stoker.wire.usage import Usage, usage_of_answer
-from stoker_router.http.upstream import Connection, Headers, UpstreamError
+from stoker_router.http.upstream import Connection, Headers, ShortageError, UpstreamError
 
 _MAX_HELD_BYTES = 256 * 2**20
 _MAX_PARSED_BYTES = 2**20
@@ -56,6 +56,8 @@ class Exchange:
         scanner = self.scanner
         if scanner and (scanner.error or scanner.finished):
             return scanner.error or 200
+        if isinstance(self.error, ShortageError):
+            return 503
         if self.error:
             return 504 if isinstance(self.error, SilenceError) else 502
         if self.status == 400 and self._shape is Shape.RESPONSES and self.ended:

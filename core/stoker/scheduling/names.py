@@ -1,0 +1,46 @@
+"""From the `model` in a request to a pool and an adapter."""
+
+from collections.abc import Mapping, Set
+
+from stoker.scheduling.demand import Cause, Refusal
+from stoker.scheduling.pool import Pool
+
+#: What SGLang takes for "whatever you serve".
+DEFAULT_MODEL = "default"
+
+
+def resolve(
+    name: str, pools: Mapping[str, Pool], allowed: Set[str] | None, is_fleet_known: bool
+) -> tuple[str, str] | Refusal:
+    """The model and the adapter that a name means, among a tenant's `allowed` models.
+
+    While a worker has not said what it serves, an unknown name may be that worker's.
+    """
+    found = (name, "") if name in pools else _find(name, pools, allowed, is_fleet_known)
+    if isinstance(found, tuple) and allowed is not None and found[0] not in allowed:
+        return Refusal(Cause.MODEL_NOT_ALLOWED, f"this key may not use {found[0]}")
+    return found
+
+
+def _find(
+    name: str, pools: Mapping[str, Pool], allowed: Set[str] | None, is_fleet_known: bool
+) -> tuple[str, str] | Refusal:
+    for model in pools:
+        if name.startswith(f"{model}:"):
+            return model, name[len(model) + 1 :]
+    visible = [
+        m for m, pool in pools.items() if pool.replicas and (allowed is None or m in allowed)
+    ]
+    base, _, adapter = name.partition(":")
+    if base == DEFAULT_MODEL and len(visible) == 1:
+        return visible[0], adapter
+    for model in visible:
+        if any(name in each.adapters for each in pools[model].bits_by_capabilities):
+            return model, name
+    served = ", ".join(sorted(visible)) or "none yet"
+    if base == DEFAULT_MODEL and visible:
+        return Refusal(Cause.MODEL_REQUIRED, f"name a model: {served}")
+    problem = f"the model {name[:200]!a} is not served here (served: {served})"
+    if not visible or not is_fleet_known:
+        return Refusal(Cause.NO_REPLICA, f"{problem}, and a worker has not answered yet")
+    return Refusal(Cause.MODEL_NOT_FOUND, problem)

@@ -1,0 +1,189 @@
+"""Choose a replica for a request: filter, score, pick. Nothing here changes any state."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from operator import attrgetter
+
+from stoker.prompts.blocks import Key, tokens_in
+from stoker.scheduling.demand import Demand
+from stoker.scheduling.filters import capable
+from stoker.scheduling.homes import Homes, find_homes
+from stoker.scheduling.pool import Pool
+from stoker.scheduling.replica import Replica
+from stoker.scheduling.scoring import Candidate, Work, pick
+
+#: Of a large group, only this many in hash order and this many of the idlest are scored.
+_SHORTLIST = 8
+_BY_LOAD = attrgetter("sequences")
+
+
+class Policy(StrEnum):
+    """How replicas are chosen. The last two stand for an ordinary load balancer."""
+
+    PREFIX = "prefix"
+    ROUND_ROBIN = "round_robin"
+    LEAST_LOAD = "least_load"
+
+
+class Reason(StrEnum):
+    """Why a replica was chosen. Clients see it in `x-stoker-reason`."""
+
+    CACHED = "cached"
+    HOME = "home"
+    BALANCED = "balanced"
+    SPILLED = "spilled"
+    ROUND_ROBIN = "round_robin"
+    LEAST_LOAD = "least_load"
+    UNKEYED = "unkeyed"
+    PINNED = "pinned"
+
+
+@dataclass(slots=True)
+class Choice:
+    """A replica for a request, with what the index said at that moment."""
+
+    replica: Replica
+    reason: Reason
+    #: The prompt's tokens that are expected to be cached there.
+    cached: int = 0
+    #: The most that any eligible replica holds, and the most that any other does.
+    most_cached: int = 0
+    cached_out_of_reach: int = 0
+    #: Whether the choice was made by prefix, so that the index should learn of the request.
+    used_index: bool = False
+
+
+def eligible_replicas(pool: Pool, demand: Demand) -> int:
+    """The replicas that could be given this request now, as bits."""
+    if demand.pinned:  # what only it can answer is worth a try even when it is out of service
+        return _bits_of(pool, [demand.pinned])
+    groups = pool.bits_by_capabilities
+    bits = 0
+    for capabilities in capable(demand, list(groups)):
+        bits |= groups[capabilities]
+    bits &= pool.serving_bits
+    if demand.excluded:
+        bits &= ~_bits_of(pool, demand.excluded)
+    if demand.last_resort:
+        bits = bits & ~_bits_of(pool, demand.last_resort) or bits
+    return bits
+
+
+def choose(
+    pool: Pool,
+    demand: Demand,
+    policy: Policy,
+    eligible: int,
+    with_room: int,
+    leaves_headroom: bool = False,
+    turn: int = 0,
+) -> Choice:
+    """The best of the replicas `with_room`, which are some of the `eligible` ones.
+
+    `turn` counts the requests so far. It rotates those that are not placed by prefix.
+    """
+    if demand.pinned:
+        return Choice(pool.replicas[demand.pinned], Reason.PINNED)
+    if demand.key and policy is Policy.PREFIX:
+        return _by_prefix(pool, demand, demand.key, eligible, with_room, leaves_headroom)
+    replicas = [replica for replica in pool.serving.values() if replica.bit & with_room]
+    first = turn % len(replicas)
+    if policy is Policy.ROUND_ROBIN:
+        return Choice(replicas[first], Reason.ROUND_ROBIN)
+    idlest = min(replicas[first:] + replicas[:first], key=_BY_LOAD)
+    return Choice(idlest, Reason.LEAST_LOAD if policy is Policy.LEAST_LOAD else Reason.UNKEYED)
+
+
+def _by_prefix(
+    pool: Pool, demand: Demand, key: Key, eligible: int, with_room: int, leaves_headroom: bool
+) -> Choice:
+    replicas = pool.serving
+    if eligible != pool.serving_bits:
+        replicas = {point: each for point, each in replicas.items() if each.bit & eligible}
+    path = key.path()
+    homes = find_homes(path, pool.popularity.along(path), replicas)
+    matches = pool.matches(demand, eligible)
+    tiers = all_tiers = _with_credit_for_homes(matches, key, homes, replicas, eligible)
+    if with_room != eligible:
+        tiers = [(cached, group & with_room) for cached, group in tiers if group & with_room]
+    home_points = homes.order[: homes.wanted]
+    has_external_load, pressure = pool.estimates.external_share > 0, pool.index.pressure
+
+    def candidates(cached: int, group: int) -> Iterator[Candidate]:
+        for replica in _shortlist(homes.order, replicas, group):
+            yield Candidate(
+                replica,
+                cached,
+                replica.hash_point in home_points,
+                replica.sequences + (replica.external_requests if has_external_load else 0),
+                replica.max_running - (replica.headroom if leaves_headroom else 0),
+                # Queued prompts are not in the index yet, but they will take room first.
+                pressure(replica.bit, key.tokens - cached + replica.queued_tokens),
+            )
+
+    answer = pool.typical_answer
+    if demand.answer_limit is not None:
+        answer = min(answer, demand.answer_limit)
+    work = Work(key.tokens, answer, tiers[0][0], pool.estimates)
+    best = pick(work, [(cached, candidates(cached, group)) for cached, group in tiers])
+    cached = next(held for held, group in matches if group & best.replica.bit)
+    out_of_reach = pool.all_bits ^ eligible
+    return Choice(
+        best.replica,
+        _reason(best, all_tiers),
+        cached,
+        matches[0][0],
+        pool.matches(demand, out_of_reach)[0][0] if out_of_reach else 0,
+        used_index=True,
+    )
+
+
+def _reason(best: Candidate, tiers: list[tuple[int, int]]) -> Reason:
+    if best.cached < tiers[0][0]:
+        return Reason.SPILLED
+    if len(tiers) > 1:
+        return Reason.CACHED
+    return Reason.HOME if best.is_home else Reason.BALANCED
+
+
+def _with_credit_for_homes(
+    matches: list[tuple[int, int]],
+    key: Key,
+    homes: Homes,
+    replicas: Mapping[int, Replica],
+    eligible: int,
+) -> list[tuple[int, int]]:
+    """A popular prefix counts as cached on all its homes. Otherwise an idle fleet would pile
+    every chat onto the first replica that saw the system prompt.
+    """
+    if not homes.shared or homes.spread == 1:
+        return matches
+    bits = eligible
+    if homes.spread < len(homes.order):
+        bits = sum(replicas[point].bit for point in homes.order[: homes.spread])
+    credit = _tokens_on_path(key, homes.shared)
+    tiers: dict[int, int] = {}
+    for held, group in matches:
+        for cached, part in ((max(held, credit), group & bits), (held, group & ~bits)):
+            if part:
+                tiers[cached] = tiers.get(cached, 0) | part
+    return sorted(tiers.items(), reverse=True)
+
+
+def _tokens_on_path(key: Key, hashes: int) -> int:
+    opening = key.opening
+    if opening is None or hashes <= opening.depth:
+        return tokens_in(hashes)
+    return max(opening.tokens, tokens_in(hashes - 1))
+
+
+def _shortlist(order: list[int], replicas: Mapping[int, Replica], group: int) -> list[Replica]:
+    members = [replica for point in order if (replica := replicas[point]).bit & group]
+    if len(members) <= 2 * _SHORTLIST:
+        return members
+    return members[:_SHORTLIST] + sorted(members[_SHORTLIST:], key=_BY_LOAD)[:_SHORTLIST]
+
+
+def _bits_of(pool: Pool, names: Iterable[str]) -> int:
+    return sum(pool.replicas[name].bit for name in pool.replicas.keys() & names)

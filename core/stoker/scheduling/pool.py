@@ -1,0 +1,135 @@
+"""One model's replicas, and what is known about their caches and their speed."""
+
+from collections.abc import Mapping
+
+from stoker.prompts.blocks import Key
+from stoker.scheduling.demand import Demand
+from stoker.scheduling.homes import hash_point
+from stoker.scheduling.index import DEFAULT_MAX_BLOCKS, CacheIndex
+from stoker.scheduling.popularity import Popularity
+from stoker.scheduling.replica import Capabilities, Replica
+from stoker.scheduling.scoring import Estimates
+from stoker.scheduling.speeds import fleet_speeds
+from stoker.wire.reports import RankLoad
+
+#: Reports lag behind the routers' own counts, so load this far above them is not external.
+_REPORT_LAG = 1.25
+#: The external share is judged from at least this many requests. Older ones fade.
+_FEWEST_REPORTED, _FADING = 16, 0.7
+#: The moving averages follow about this many requests: longer is steadier, and adapts later.
+_ANSWER_WINDOW, _REUSE_WINDOW = 32, 256
+
+
+class Pool:
+    """The state that decisions read. Reports from workers and from other routers update it."""
+
+    def __init__(self, max_blocks: int = DEFAULT_MAX_BLOCKS) -> None:
+        self.replicas: dict[str, Replica] = {}
+        self.index = CacheIndex(max_blocks)
+        self.popularity = Popularity()
+        self.estimates = Estimates()
+        self.typical_answer = 128.0
+        #: How many routers share these replicas, this one included.
+        self.routers = 1
+        #: Whether several tenants have sent requests lately.
+        self.is_multi_tenant = False
+        #: The replicas that get traffic, by hash point and in the order of their names.
+        self.serving: dict[int, Replica] = {}
+        self.serving_bits = self.all_bits = 0
+        self.bits_by_capabilities: dict[Capabilities, int] = {}
+        #: Rises whenever a replica comes, goes or changes.
+        self.version = 0
+        self._reuse = 0.0
+        self._reported = self._accounted_for = 0.0
+
+    def add(
+        self,
+        name: str,
+        cache_tokens: int,
+        capabilities: Capabilities = Capabilities(),  # noqa: B008
+    ) -> Replica:
+        point = hash_point(name)
+        while any(other.hash_point == point for other in self.replicas.values()):
+            point += 2
+        bit = self.index.add_replica(cache_tokens)
+        replica = self.replicas[name] = Replica(name, point, bit, capabilities)
+        self._regroup()
+        return replica
+
+    def remove(self, name: str) -> None:
+        self.index.remove_replica(self.replicas.pop(name).bit)
+        self._regroup()
+
+    def update(self, name: str, is_serving: bool, capabilities: Capabilities | None = None) -> None:
+        replica = self.replicas[name]
+        capabilities = capabilities or replica.capabilities
+        if (replica.is_serving, replica.capabilities) != (is_serving, capabilities):
+            replica.is_serving, replica.capabilities = is_serving, capabilities
+            self._regroup()
+
+    def has(self, replica: Replica) -> bool:
+        """False once it has left, even if another has taken its name and its bit."""
+        return self.replicas.get(replica.name) is replica
+
+    def matches(self, demand: Demand, among: int) -> list[tuple[int, int]]:
+        """Pairs of cached tokens and the replicas that hold just that many, longest first."""
+        assert demand.key
+        if not demand.other_keys:
+            return self.index.match(demand.key, among)
+        tiers: dict[int, int] = {}
+        for capabilities, bits in self.bits_by_capabilities.items():
+            if bits & among and (key := demand.key_for(capabilities.rendering)):
+                for held, group in self.index.match(key, bits & among):
+                    held = min(held, demand.key.tokens)
+                    tiers[held] = tiers.get(held, 0) | group
+        return sorted(tiers.items(), reverse=True)
+
+    def take_report(self, name: str, load: RankLoad, paused_streams: int = 0) -> None:
+        replica = self.replicas[name]
+        # For one tenant alone, a guess at what memory allows costs more hits than it saves.
+        replica.take_report(load, paused_streams, limits_memory=self.is_multi_tenant)
+        self._reported += load.num_running_reqs + load.num_waiting_reqs
+        self._accounted_for += replica.sequences
+
+    def take_peer_placement(self, name: str, key: Key) -> None:
+        """Another router's request with this prompt was served there."""
+        self.popularity.observe(key.path(), key.tokens)
+        if replica := self.replicas.get(name):
+            self.index.record(replica.bit, key)
+
+    def take_peer_loads(self, loads: Mapping[str, tuple[int, int]], now: float) -> None:
+        """For some replicas, the requests and queued tokens of all other routers together."""
+        for name, (in_flight, queued_tokens) in loads.items():
+            if replica := self.replicas.get(name):
+                replica.set_peer_load(in_flight, queued_tokens, now)
+
+    def learn_reuse(self, cached: int, prompt: int) -> None:
+        self._reuse += (cached / max(prompt, 1) - self._reuse) / _REUSE_WINDOW
+
+    def learn_answer(self, tokens: int) -> None:
+        self.typical_answer += (tokens - self.typical_answer) / _ANSWER_WINDOW
+
+    def update_estimates(self) -> None:
+        """Call after each round of reports."""
+        replicas = list(self.replicas.values())
+        rates, slowness = fleet_speeds([replica.meter for replica in replicas])
+        for replica, slow in zip(replicas, slowness, strict=True):
+            replica.slowness = slow
+        external = self.estimates.external_share
+        if self._reported + self._accounted_for >= _FEWEST_REPORTED:
+            external = max(0.0, 1 - _REPORT_LAG * self._accounted_for / max(self._reported, 1))
+            self._reported *= _FADING
+            self._accounted_for *= _FADING
+        self.estimates = Estimates(rates, external, self._reuse)
+        self.index.measure_horizon()
+
+    def _regroup(self) -> None:
+        listed = [self.replicas[name] for name in sorted(self.replicas)]
+        self.serving = {replica.hash_point: replica for replica in listed if replica.is_serving}
+        self.serving_bits = sum(replica.bit for replica in self.serving.values())
+        self.all_bits = sum(replica.bit for replica in listed)
+        groups = self.bits_by_capabilities = {}
+        for replica in listed:
+            groups[replica.capabilities] = groups.get(replica.capabilities, 0) | replica.bit
+        self.popularity.fit(len(self.serving))
+        self.version += 1

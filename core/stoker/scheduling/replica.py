@@ -1,0 +1,128 @@
+"""One replica: what it can do, and how loaded it is."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stoker.scheduling.speeds import UNLIMITED, Meter, Rates, slots_in_memory
+from stoker.wire.reports import RankLoad
+
+
+class Capabilities(NamedTuple):
+    """The facts that filters read. Replicas of one model may differ in each of them."""
+
+    context_tokens: int = UNLIMITED
+    adapters: frozenset[str] = frozenset()
+    #: Names its tokenizer and template. Replicas with the same name make the same tokens.
+    rendering: str = ""
+    #: Routes that it has been found not to serve.
+    missing_routes: frozenset[str] = frozenset()
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    """One KV cache and its scheduler: a worker, or one data-parallel rank of a worker.
+
+    Outside `stoker.scheduling` it is read-only. Its load changes only through its methods.
+    """
+
+    name: str
+    #: Its place in the consistent hash.
+    hash_point: int
+    #: A set of replicas is an int with one bit for each.
+    bit: int
+    capabilities: Capabilities = Capabilities()  # noqa: RUF009
+    is_serving: bool = True
+    reports_evictions: bool = False
+    #: How many times longer than a typical replica it takes.
+    slowness: float = 1.0
+    meter: Meter = field(default_factory=Meter)
+
+    #: Open requests and their uncached tokens that await prefill, from every router we hear of.
+    in_flight: int = 0
+    queued_tokens: int = 0
+    #: The part of those two that this router sent.
+    own_in_flight: int = 0
+    own_queued_tokens: int = 0
+    #: The sequences of this router's batches, beyond the first of each.
+    extra_sequences: int = 0
+    #: Requests in the replica's last report that no router has told us of.
+    external_requests: int = 0
+    #: How many sequences it can run at once.
+    max_running: int = UNLIMITED
+
+    #: When its current prefill pass began, and the tokens that were queued by then.
+    _prefill_began: float = 0.0
+    _prefilling_tokens: int = 0
+    #: The part of `own_queued_tokens` that has had ample time for its prefill.
+    _overdue_tokens: int = 0
+    _reports_with_queue: int = 0
+
+    @property
+    def sequences(self) -> int:
+        return self.in_flight + self.extra_sequences
+
+    @property
+    def headroom(self) -> int:
+        """The slots that a flood leaves free for other tenants."""
+        return min(self.max_running // 16, 2 + self.max_running // 64)
+
+    @property
+    def is_queueing(self) -> bool:
+        """Whether requests wait inside the engine. One report could be a coincidence."""
+        return self._reports_with_queue > 1
+
+    def backlog(self, rates: Rates, now: float) -> float:
+        """The seconds of prefill that it still has to do."""
+        pace = self.slowness / rates.prefill
+        if self.is_queueing:
+            return self.queued_tokens * pace
+        # What is overdue while the engine has no queue waits for something else, like a grammar.
+        done = min(max(now - self._prefill_began, 0), self._prefilling_tokens * pace)
+        return max((self.queued_tokens - self._overdue_tokens) * pace - done, 0)
+
+    def start_request(self, tokens: int, sequences: int, rates: Rates, now: float) -> None:
+        if not self.queued_tokens:  # its prefill begins when the decode step under way has ended
+            self._prefill_began = now + (rates.base + rates.step * self.in_flight) * self.slowness
+        self.in_flight += 1
+        self.own_in_flight += 1
+        self.extra_sequences += sequences - 1
+        self.queued_tokens += tokens
+        self.own_queued_tokens += tokens
+        if now <= self._prefill_began:
+            self._prefilling_tokens = self.queued_tokens
+
+    def mark_overdue(self, tokens: int) -> None:
+        self._overdue_tokens += tokens
+
+    def end_prefill(self, tokens: int, was_overdue: bool, done_at: float | None) -> None:
+        """`done_at` is None if the request ended without its prefill being seen."""
+        self.queued_tokens -= tokens
+        self.own_queued_tokens -= tokens
+        if was_overdue:
+            self._overdue_tokens -= tokens
+        if done_at is not None:
+            self._prefill_began, self._prefilling_tokens = done_at, self.queued_tokens
+
+    def end_request(self, sequences: int) -> None:
+        self.in_flight -= 1
+        self.own_in_flight -= 1
+        self.extra_sequences -= sequences - 1
+
+    def set_peer_load(self, in_flight: int, queued_tokens: int, now: float) -> None:
+        """What all other routers together have open here."""
+        queued_tokens += self.own_queued_tokens
+        if not self.queued_tokens or queued_tokens < self.queued_tokens:
+            self._prefill_began, self._prefilling_tokens = now, queued_tokens
+        self.in_flight = self.own_in_flight + in_flight
+        self.queued_tokens = queued_tokens
+
+    def take_report(self, load: RankLoad, paused_streams: int, limits_memory: bool) -> None:
+        """A paused stream is one whose client is behind. The engine may be done with it."""
+        self.meter.read(load)
+        self._reports_with_queue = self._reports_with_queue + 1 if load.num_waiting_reqs else 0
+        self.max_running = load.max_running_requests or UNLIMITED
+        if limits_memory:
+            self.max_running = min(self.max_running, slots_in_memory(load, self.is_queueing))
+        reported = load.num_running_reqs + load.num_waiting_reqs
+        self.max_running += min(paused_streams, max(self.sequences - reported, 0))
+        self.external_requests = max(reported - self.sequences, 0)

@@ -1,0 +1,154 @@
+"""One served model: keeps the scheduler's pool in step with the workers that serve it."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from stoker.gossip import Warmed
+from stoker.runtime.tasks import Tasks
+from stoker.scheduling.mirror import CacheMirror
+from stoker.scheduling.scheduler import Scheduler
+from stoker.wire.reports import ServerInfo
+from stoker_router.fleet.account import MissAccount
+from stoker_router.fleet.endpoint import Endpoint
+from stoker_router.fleet.keyers import Keyers
+from stoker_router.fleet.kv_follower import KvFollower
+from stoker_router.fleet.rendering import Rendering, rendering_name
+from stoker_router.fleet.warmed import RecentlyWarmed
+from stoker_router.fleet.worker import Identity, Worker
+from stoker_router.metrics import Metrics, ReplicaMetrics, children
+from stoker_router.settings import Settings
+
+_UNKNOWN_CACHE_TOKENS = 500_000
+# A replica is worth more with its tokenizer, but not worth waiting for a slow download.
+_TOKENIZER_WAIT_SECONDS = 10
+#: The autoscaling signal is smoothed over this long.
+_DEMAND_SECONDS = 15
+
+
+class Model:
+    """A model's endpoints, tokenizers and metrics."""
+
+    def __init__(
+        self,
+        name: str,
+        scheduler: Scheduler,
+        settings: Settings,
+        metrics: Metrics,
+        keyers: Keyers,
+        warmed: RecentlyWarmed,
+    ) -> None:
+        self.name = name
+        self.pool = scheduler.add_model(name)
+        self.queue = scheduler.queue_of(name)
+        self.endpoints: dict[str, Endpoint] = {}
+        #: Those in use, the commonest first. There are several while a rollout changes one.
+        self.renderings: list[Rendering] = []
+        self.account = MissAccount(name, metrics, settings.max_index_blocks, monotonic())
+        self.pool.index.on_loss = self.account.history.lose
+        self.keys_counted = children(metrics.keys, [name])
+        #: Seconds without any replica.
+        self.empty_for = 0.0
+        self._loaded: dict[str, tuple[Rendering, asyncio.Task[None]]] = {}
+        self._demand: dict[str, float] = {}
+        self._metrics = metrics
+        self._mirror_budget = settings.max_index_blocks
+        self._tasks = Tasks()
+        self._keyers = keyers
+        self._warmed = warmed
+        metrics.watch_model(name, self.pool, self.queue)
+
+    @property
+    def identities(self) -> list[Identity]:
+        """What its workers say of themselves, in an order that probes do not change."""
+        workers = {self.endpoints[name].worker: None for name in sorted(self.endpoints)}
+        return [worker.identity for worker in workers if worker.identity]
+
+    @property
+    def cards(self) -> dict[str, dict[str, Any]]:
+        """The entries of `/v1/models`: all that any replica serves, with the largest context."""
+        by_context = sorted(self.identities, key=lambda identity: identity.context_tokens)
+        cards = {name: card for identity in by_context for name, card in identity.cards.items()}
+        return {name: cards[name] for name in sorted(cards, key=lambda n: (n != self.name, n))}
+
+    def rendering_of(self, info: ServerInfo) -> Rendering:
+        """How a worker that says this of itself renders. A new one begins to load."""
+        if (name := rendering_name(info)) not in self._loaded:
+            rendering = Rendering(info, self._keyers)
+            self._loaded[name] = rendering, self._tasks.supervise(rendering.load)
+        return self._loaded[name][0]
+
+    async def load_rendering(self, info: ServerInfo) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TOKENIZER_WAIT_SECONDS):
+                await self.rendering_of(info).settled.wait()
+
+    def join(self, worker: Worker, info: ServerInfo) -> list[Endpoint]:
+        joined, rendering = [], self.rendering_of(info)
+        for name, rank in info.replicas(worker.name).items():
+            replica = self.pool.add(name, info.max_total_num_tokens or _UNKNOWN_CACHE_TOKENS)
+            metrics = ReplicaMetrics(self._metrics, self.name, self.pool, replica)
+            endpoint = Endpoint(replica, worker, rank, info, rendering, metrics)
+            self.endpoints[name] = endpoint
+            joined.append(endpoint)
+            for warmed in self._warmed.of(name, monotonic()):
+                self.note_warmed(endpoint, warmed)
+            if info.kv_events:
+                endpoint.mirror = CacheMirror(self.pool.index, replica, self.name)
+                follower = KvFollower(
+                    worker.upstream.host, info.kv_events, rank or 0, endpoint.mirror, metrics
+                )
+                endpoint.follower = self._tasks.supervise(follower.run)
+        self._recount()
+        return joined
+
+    def leave(self, endpoint: Endpoint) -> None:
+        name = endpoint.replica.name
+        if endpoint.follower:
+            endpoint.follower.cancel()
+        del self.endpoints[name]
+        self.pool.remove(name)
+        self._recount()
+        self._metrics.forget(model=self.name, replica=name)
+
+    def note_warmed(self, endpoint: Endpoint, warmed: Warmed) -> None:
+        for prefix in warmed.prefixes:
+            self.pool.index.record(endpoint.replica.bit, prefix)
+            endpoint.warmed_prefixes.add(hash((prefix.tokens, *prefix.blocks[-1:])))
+        for digest in warmed.grammars:
+            endpoint.note_compiled(digest)
+
+    def tick(self, seconds: float) -> None:
+        """Call every `seconds`."""
+        self.pool.update_estimates()
+        self.account.turn(monotonic())
+        self.empty_for = 0 if self.endpoints else self.empty_for + seconds
+        in_flight = dict.fromkeys(self._demand, 0.0)
+        waiting = len(self.queue) / max(len(self.endpoints), 1)
+        for endpoint in self.endpoints.values():
+            group = endpoint.worker.group
+            in_flight[group] = in_flight.get(group, 0) + endpoint.replica.own_in_flight + waiting
+        for group, now in in_flight.items():
+            before = self._demand.get(group, 0.0)
+            self._demand[group] = before + (now - before) * min(seconds / _DEMAND_SECONDS, 1)
+            self._metrics.demand.labels(self.name, group).set(self._demand[group])
+
+    async def close(self) -> None:
+        self._metrics.forget(model=self.name)
+        await self._tasks.stop()
+
+    def _recount(self) -> None:
+        endpoints = self.endpoints.values()
+        if not endpoints:
+            return  # the next worker is most likely the last one, restarted
+        uses = Counter(endpoint.rendering for endpoint in endpoints)
+        for unused in set(self.renderings) - uses.keys():
+            self._loaded.pop(unused.name)[1].cancel()
+        self.renderings = sorted(uses, key=lambda rendering: (-uses[rendering], rendering.name))
+        fills = (self.pool.index.fill(endpoint.replica.bit) for endpoint in endpoints)
+        self.account.history.capacity = sum(capacity for _, capacity in fills)
+        for endpoint in endpoints:
+            if endpoint.mirror is not None:
+                endpoint.mirror.budget = self._mirror_budget // len(endpoints)

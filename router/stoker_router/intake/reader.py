@@ -1,0 +1,81 @@
+"""From an HTTP request to a call: find its model, apply its tenant's rules, and key it."""
+
+from typing import Any
+
+from stoker.wire.apis import RESPONSES, Api, Shape
+from stoker.wire.body import Body
+from stoker_router.fleet.fleet import Fleet
+from stoker_router.fleet.model import Model
+from stoker_router.http import headers
+from stoker_router.http.errors import RouterError
+from stoker_router.http.server import Request
+from stoker_router.proxy.call import Call
+from stoker_router.proxy.keying import Keying
+from stoker_router.settings import Settings
+from stoker_router.tenancy import rules
+from stoker_router.tenancy.tenant import Tenant
+
+
+class Intake:
+    """Makes a `Call` of each inference request."""
+
+    def __init__(self, settings: Settings, fleet: Fleet, keying: Keying) -> None:
+        self._settings = settings
+        self._fleet = fleet
+        self._keying = keying
+        self._keep_credentials = not settings.has_keys
+        self.parse = keying.parse
+
+    async def call(self, api: Api, tenant: Tenant, request: Request, body: Body) -> Call:
+        fields = body.fields
+        model, adapter = self._fleet.resolve(fields.get("model"), tenant.models)
+        call = self._call(api, model, tenant, request, api.path)
+        call.adapter = adapter
+        if api is RESPONSES and (previous := fields.get("previous_response_id")) is not None:
+            call.model, call.pinned = self._holder_of(previous, tenant, 400)
+        if api.computes and (edits := self._edits(call, fields)):
+            body.change(edits)
+        await self._keying.attach(call, body)
+        return call
+
+    def context_tokens(self, name: str | None, tenant: Tenant) -> int | None:
+        """The smallest context among a model's replicas, so that a default fits them all."""
+        model, _ = self._fleet.resolve(name, tenant.models)
+        return min((each.context_tokens for each in model.pool.bits_by_capabilities), default=None)
+
+    def stored_response(self, tenant: Tenant, request: Request, name: str, action: str) -> Call:
+        model, replica = self._holder_of(name, tenant, 404)
+        api = Api(f"{RESPONSES.path}/{{id}}{action}", Shape.RESPONSES, None, computes=False)
+        call = self._call(api, model, tenant, request, api.path.format(id=name))
+        call.pinned = replica
+        return call
+
+    def _edits(self, call: Call, fields: dict[str, Any]) -> dict[str, Any]:
+        edits: dict[str, Any] = {}
+        if self._settings.keys_file or self._settings.isolate_tenants:
+            rules.refuse_internal_fields(fields)
+        if call.tenant.is_isolated or "cache_salt" in fields:
+            edits |= rules.salt_edits(call.tenant, call.api, fields)
+        if call.adapter and fields["model"] == call.adapter:
+            # The engine lists an adapter under its bare name, but would run the base model for it.
+            edits["model"] = f"{call.model.name}:{call.adapter}"
+        return edits
+
+    def _call(self, api: Api, model: Model, tenant: Tenant, request: Request, path: str) -> Call:
+        method = b"GET" if request.method == b"HEAD" else request.method
+        passed = headers.for_engine(request.headers, self._keep_credentials)
+        call = Call(
+            api, model, tenant, request.arrived, method, path.encode() + request.query, passed
+        )
+        call.client_id = request.headers.get(b"x-request-id", b"")
+        call.traceparent = request.headers.get(b"traceparent", b"")
+        return call
+
+    def _holder_of(self, response_id: Any, tenant: Tenant, status: int) -> tuple[Model, str]:
+        mark = rules.mark_in(response_id, tenant)
+        for model in self._fleet.models.values():
+            for name in model.endpoints:
+                if rules.replica_mark(name) == mark:
+                    return self._fleet.resolve(model.name, tenant.models)[0], name
+        message = "no such response: this tenant did not make it, or its replica has gone"
+        raise RouterError(status, "response_not_found", message)

@@ -1,0 +1,17 @@
+"""What outlives one try of a call."""
+
+from dataclasses import dataclass, field
+
+from stoker_router.fleet.endpoint import Endpoint
+
+
+@dataclass(slots=True)
+class CallHistory:
+    """A call's failed tries so far, and what its tenant has been charged in advance."""
+
+    charged_tokens: int = 0
+    #: Replicas that could not have served it: unreachable, without the route, or too small.
+    unfit: list[str] = field(default_factory=list)
+    #: Replicas that answered with an error, and those that its connection was lost to.
+    refused_by: list[str] = field(default_factory=list)
+    lost_on: list[Endpoint] = field(default_factory=list)

@@ -1,0 +1,20 @@
+import asyncio
+
+from stoker.runtime.tasks import Tasks
+
+
+async def test_a_loop_that_fails_is_logged_and_restarted_ever_more_slowly(monkeypatch, caplog):
+    pauses, sleep = [], asyncio.sleep
+
+    async def instant(seconds):
+        pauses.append(seconds)
+        await sleep(0)
+
+    async def fragile():
+        if len(pauses) < 9:
+            raise KeyError
+
+    monkeypatch.setattr(asyncio, "sleep", instant)
+    await Tasks().supervise(fragile)
+    assert pauses == [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10, 10]
+    assert caplog.text.count("fragile failed, and is restarted") == 9
