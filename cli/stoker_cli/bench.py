@@ -30,6 +30,9 @@ def register(add: Callable[..., Parser]) -> None:
         return parser
 
     _compare_flags(benchmark("compare", "hit rate and first-token time of each router"))
+    _agents_flags(
+        benchmark("agents", "time that a batch of agents takes when it outgrows the cache")
+    )
     overhead = benchmark("overhead", "CPU, latency and memory that each router adds").add_argument
     overhead(
         "--contenders",
@@ -63,6 +66,64 @@ def register(add: Callable[..., Parser]) -> None:
     _robustness_flags(benchmark)
     _workload_flags(
         benchmark("decision", "time and memory of placement in a large fleet"), replicas=512
+    )
+
+
+def _agents_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "--workloads",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="generated, recorded (with --corpus), shared-prompt, large-prompt, short-lived; "
+        "the first two if not given",
+    )
+    add("--corpus", type=Path, metavar="DIR", help="the folder of public traces")
+    add(
+        "--sizes",
+        nargs="+",
+        action="extend",
+        type=number(float, 0.001, 100),
+        metavar="X",
+        help="of the working set, over the fleet's GPU caches; 0.5, 1, 2 and 4 if not given",
+    )
+    add("--agents", type=number(int, 1, 100_000), metavar="N", help="in place of --sizes")
+    add(
+        "--contenders",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="stoker, stoker+events, no-pacing, smg, sglang-router, round_robin, least_load; "
+        "stoker, no-pacing and, with real processes, the peers if not given",
+    )
+    _routers_flag(parser)
+    add("--chat", action="store_true", help="add a tenant of people, and also run it alone")
+    add("--replicas", type=number(int, 1, 4096), default=4, metavar="N", help="in the fleet")
+    add(
+        "--cache-tokens", type=number(int, 256), default=70_000, metavar="N", help="of each replica"
+    )
+    add(
+        "--host-cache-tokens",
+        type=number(int, 0),
+        default=0,
+        metavar="N",
+        help="of each replica's hierarchical cache",
+    )
+    _hardware_flag(parser)
+    add("--seed", type=number(int, 0), default=0, metavar="N", help="of the agents")
+    add("--virtual", action="store_true", help="virtual time: no processes, no peers, any size")
+    add("--jobs", type=_COUNT, default=1, metavar="N", help="runs at once")
+
+
+def _routers_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--routers",
+        nargs="+",
+        action="extend",
+        type=number(int, 1, 16),
+        metavar="N",
+        help="counts to try; 1 if not given",
     )
 
 
@@ -142,14 +203,7 @@ def _compare_flags(parser: Parser) -> None:
         help="stoker, stoker+events, smg, sglang-router, round_robin, least_load; all but the "
         "last if not given, and the peers only with real processes",
     )
-    add(
-        "--routers",
-        nargs="+",
-        action="extend",
-        type=number(int, 1, 16),
-        metavar="N",
-        help="counts to try; 1 if not given",
-    )
+    _routers_flag(parser)
     add("--repeats", type=_COUNT, default=2, metavar="N", help="runs of each, with other seeds")
     add("--load", type=_POSITIVE, default=0.7, metavar="X", help="share of the fleet's capacity")
     add("--rate", type=_POSITIVE, metavar="N", help="requests a second, in place of --load")

@@ -12,6 +12,8 @@ from stoker.errors import StokerError
 from stoker_bench import compare as comparison
 from stoker_bench import fairness as flood
 from stoker_bench import report
+from stoker_bench.agents import race
+from stoker_bench.agents.batch import WORKLOADS, Batch
 from stoker_bench.chaos.run import run_chaos
 from stoker_bench.decision import measure_decisions
 from stoker_bench.overhead import CASES, measure
@@ -25,6 +27,45 @@ from stoker_bench.trial import run_against
 from stoker_bench.workloads.base import Size
 from stoker_bench.workloads.catalog import available, default_requests
 from stoker_cli.progress import progress
+
+
+def agents(arguments: Namespace) -> None:
+    _clean_up_on_sigterm()
+    contenders = [c for c in race.CONTENDERS if not (arguments.virtual and c.is_peer)]
+    known = list(dict.fromkeys(contender.family for contender in contenders))
+    usual = [name for name in ("stoker", "no-pacing", *PEERS) if name in known]
+    families = _chosen(arguments.contenders or usual, known)
+    options = arguments.chat, arguments.virtual, arguments.tokenizer_path
+    runs = [
+        race.Run(batch, contender, routers, *options)
+        for batch in _batches(arguments)
+        for routers in dict.fromkeys(arguments.routers or [1])
+        for family in families
+        for contender in contenders
+        if contender.family == family
+    ]
+    with progress(len(runs)) as step:
+        finishes = race.race(runs, arguments.jobs, step)
+    print_tables(race.tables(finishes))
+    print(f"{_fleet_in_words(arguments)}.")
+
+
+def _batches(arguments: Namespace) -> list[Batch]:
+    if 0 < arguments.host_cache_tokens <= arguments.cache_tokens:
+        raise StokerError("--host-cache-tokens must exceed --cache-tokens, of which it has a copy")
+    usual = WORKLOADS[: 2 if arguments.corpus else 1]
+    workloads = _chosen(arguments.workloads or usual, WORKLOADS, "workloads")
+    if "recorded" in workloads and not arguments.corpus:
+        raise StokerError("the workload recorded needs --corpus")
+    sizes = [0] if arguments.agents else dict.fromkeys(arguments.sizes or (0.5, 1, 2, 4))
+    names = "agents", "replicas", "cache_tokens", "host_cache_tokens", "hardware", "seed", "corpus"
+    options = {name: getattr(arguments, name) for name in names}
+    return [Batch(workload, size, **options) for workload in workloads for size in sizes]
+
+
+def _fleet_in_words(arguments: Namespace) -> str:
+    mode = "in virtual time" if arguments.virtual else "with each router as a real process"
+    return f"{arguments.replicas} simulated replicas ({arguments.hardware}), {mode}"
 
 
 def overhead(arguments: Namespace) -> None:
@@ -125,10 +166,7 @@ def _on_simulation(arguments: Namespace, setups: list[Setup]) -> tuple[str, list
     )
     with progress(comparison.steps_in(plan)) as step:
         entries = comparison.compare(plan, arguments.jobs, step)
-    mode = "in virtual time" if arguments.virtual else "with each router as a real process"
-    fleet = f"{arguments.replicas} simulated replicas ({arguments.hardware})"
-    method = f"{fleet}, {mode}; ± is half the range of the repeats."
-    return method, entries
+    return f"{_fleet_in_words(arguments)}; ± is half the range of the repeats.", entries
 
 
 def _on_deployment(arguments: Namespace, setups: list[Setup]) -> tuple[str, list[comparison.Entry]]:

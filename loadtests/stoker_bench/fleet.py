@@ -11,10 +11,27 @@ import msgspec
 import tokenizers
 import uvloop
 
-from stoker.prompts.loading import load_model_files
+from stoker.prompts.loading import find_tokenizer, load_model_files
+from stoker_bench.model import MODEL
 from stoker_bench.processes import Process
+from stoker_sim.hardware import Hardware
 from stoker_sim.ports import free_ports
 from stoker_sim.server import ReplicaConfig, SimulatedReplica
+
+
+def replica_config(
+    tokenizer: str, chat_template: Path, hardware: Hardware, kv_events: bool
+) -> ReplicaConfig:
+    return ReplicaConfig(
+        MODEL,
+        str(find_tokenizer(tokenizer)),
+        str(chat_template.resolve()),
+        hardware,
+        # An event for each token would cost more CPU than all the rest, and change no figure.
+        stream_interval=2**20,
+        kv_events=kv_events,
+        stamps_arrival=True,
+    )
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import orjson
 from stoker.wire.stream import StreamScanner
 from stoker_bench.results import Outcome
 from stoker_bench.workloads.base import Request
+from stoker_sim.server import ARRIVAL_HEADER
 
 
 def client_session(api_key: str | None = None) -> aiohttp.ClientSession:
@@ -61,6 +62,7 @@ async def send(
             session.post(url + request.api.path, data=body, headers=key) as response,
         ):
             outcome.replica = response.headers.get("x-stoker-replica")
+            outcome.queued = float(response.headers.get(ARRIVAL_HEADER, due)) - due
             async for data in response.content.iter_any():
                 scanner.feed(data)
                 if scanner.has_output and not outcome.first_token:

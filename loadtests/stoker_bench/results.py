@@ -21,20 +21,27 @@ class Outcome:
     queued: float = 0.0
 
 
+def percentile(values: Sequence[float], share: float) -> float:
+    return sorted(values)[math.ceil(len(values) * share) - 1]
+
+
 @dataclass(frozen=True, slots=True)
 class Percentiles:
+    """The median and the tail of some times."""
+
     p50: float
     p90: float
     p99: float
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Percentiles":
-        ordered = sorted(values)
-        return cls(*(ordered[math.ceil(len(ordered) * p) - 1] for p in (0.5, 0.9, 0.99)))
+        return cls(*(percentile(values, share) for share in (0.5, 0.9, 0.99)))
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """The figures of one open-loop run, without its warm-up."""
+
     #: None when the engines do not report cached tokens.
     hit_rate: float | None
     pooled_hit_rate: float

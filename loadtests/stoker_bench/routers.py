@@ -22,12 +22,15 @@ PEERS = {
 
 @dataclass(frozen=True, slots=True)
 class Contender:
+    """A router with one choice of settings."""
+
     #: A family's settings compete, and the best stands for it.
     family: str
     settings: str = ""
     flags: str = ""
     policy: Policy = Policy.PREFIX
     kv_events: bool = False
+    pacing: bool = True
 
     @property
     def is_peer(self) -> bool:
@@ -63,6 +66,8 @@ def install_peer(family: str) -> Path:
 
 @dataclass(frozen=True, slots=True)
 class RunningRouter:
+    """A router's process and its two ports."""
+
     url: str
     admin_url: str
     process: Process
@@ -94,6 +99,7 @@ def _command(contender: Contender) -> list[str]:
     if not contender.is_peer:
         # The other policies stand for an ordinary load balancer, which has no queue.
         plain = [] if contender.policy is Policy.PREFIX else ["--disable-queue"]
+        plain += [] if contender.pacing else ["--disable-pacing"]
         return [*STOKER, "router", "--policy", contender.policy, *plain, *contender.flags.split()]
     _, module = PEERS[contender.family]
     common = "--log-level warn --prometheus-host 127.0.0.1 --worker-startup-check-interval 1"

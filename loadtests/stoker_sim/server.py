@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import time
 import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -25,6 +26,9 @@ from stoker_sim.ports import free_ports
 from stoker_sim.rank import Publisher, Rank
 from stoker_sim.scheduler import Hardware
 
+#: When a request reached the replica, by the machine's monotonic clock.
+ARRIVAL_HEADER = "x-simulated-arrival"
+_ARRIVAL = web.RequestKey("arrival", float)
 _DEFAULT_ANSWER_TOKENS = 16
 
 
@@ -46,6 +50,8 @@ class ReplicaConfig:
     cache_report: bool = True
     #: SGLang 0.5.18 and earlier have no `/ready`.
     has_ready: bool = True
+    #: Send `ARRIVAL_HEADER`, so that a benchmark can tell how long any router held a request.
+    stamps_arrival: bool = False
     api_key: str | None = None
     keep_alive_secs: float = 5.0
     #: More fields for `/server_info`. They change nothing else.
@@ -64,6 +70,10 @@ class Received(NamedTuple):
 
 def _json(document: Any, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(document), status=status, content_type="application/json")
+
+
+async def _stamp_arrival(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers[ARRIVAL_HEADER] = str(request[_ARRIVAL])
 
 
 class SimulatedReplica:
@@ -155,6 +165,8 @@ class SimulatedReplica:
 
     def _application(self) -> web.Application:
         app = web.Application(client_max_size=1 << 30, middlewares=[self._gate])
+        if self.config.stamps_arrival:
+            app.on_response_prepare.append(_stamp_arrival)
         for api in APIS:
             app.router.add_post(api.path, partial(self._infer, api))
         for paths, handler in (
@@ -178,6 +190,7 @@ class SimulatedReplica:
     async def _gate(
         self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
+        request[_ARRIVAL] = time.monotonic()
         if self.config.remember:
             headers = {name.lower(): value for name, value in request.headers.items()}
             self.received.append(Received(request.raw_path, headers, await request.read()))
