@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import wraps
 from time import time
 
 import msgspec
@@ -11,10 +12,10 @@ from pydantic import ValidationError
 
 from stoker.errors import StokerError
 from stoker.kube.api import Kube, KubeError
+from stoker.kube.informer import Informer
 from stoker.kube.pods import Pod, read_pod
-from stoker.kube.watched import Watched
 from stoker.registry.service import Registry
-from stoker.runtime.tasks import together
+from stoker.runtime.tasks import Tasks, together
 from stoker_operator import writes
 from stoker_operator.metrics import Metrics
 from stoker_operator.pods import gates
@@ -43,26 +44,23 @@ class Controller:
         self._registry = registry
         self._warmer = warmer
         self._metrics = metrics
-        self._pods = Watched(kube, kube.path("v1", "pods"), "", read_pod)
-        self._resources = Watched(kube, kube.path(API_VERSION, PLURAL), "", _read_resource)
+        self._pods = Informer(kube, kube.path("v1", "pods"), "", read_pod)
+        self._resources = Informer(kube, kube.path(API_VERSION, PLURAL), "", _read_resource)
         self._own = ReleaseFilter(kube, release)
         self._reconciler = Reconciler(kube, registry)
         self._jobs = PodJobs(warmer)
         self._assigned: dict[str, Assignment] = {}
         self._written: dict[str, Status] = {}
 
-    async def run(self) -> None:
-        await together(
-            [
-                self._pods.follow(),
-                self._resources.follow(),
-                self._own.follow(),
-                _every(0.25, self._reconcile),
-                _every(0.2, self._update_jobs),
-                _every(0.2, self._update_gates),
-                _every(0.5, self._update_statuses),
-            ]
-        )
+    def start(self, tasks: Tasks) -> None:
+        """A fault in one loop restarts that loop, and the others go on."""
+        tasks.supervise(self._pods.follow)
+        tasks.supervise(self._resources.follow)
+        tasks.supervise(self._own.follow)
+        tasks.supervise(_every(0.25, self._reconcile))
+        tasks.supervise(_every(0.2, self._update_jobs))
+        tasks.supervise(_every(0.2, self._update_gates))
+        tasks.supervise(_every(0.5, self._update_statuses))
 
     async def _reconcile(self) -> None:
         await self._resources.listed.wait()
@@ -138,17 +136,21 @@ class Controller:
                         await writes.warn_of_resource(self._kube, resource, problem)
 
 
-async def _every(seconds: float, step: Callable[[], Awaitable[None]]) -> None:
-    problem = None
-    while True:
-        try:
-            await step()
-            problem = None
-        except StokerError as error:
-            if str(error) != problem:
-                log.warning("%s", problem := str(error))
-            await asyncio.sleep(1 + (error.retry_after if isinstance(error, KubeError) else 0))
-        await asyncio.sleep(seconds)
+def _every(seconds: float, step: Callable[[], Awaitable[None]]) -> Callable[[], Awaitable[None]]:
+    @wraps(step)  # the supervisor logs a loop by its name
+    async def loop() -> None:
+        problem = None
+        while True:
+            try:
+                await step()
+                problem = None
+            except StokerError as error:
+                if str(error) != problem:
+                    log.warning("%s", problem := str(error))
+                await asyncio.sleep(1 + (error.retry_after if isinstance(error, KubeError) else 0))
+            await asyncio.sleep(seconds)
+
+    return loop
 
 
 def _read_resource(raw: msgspec.Raw) -> SchemaRegistry | None:

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 import uvloop
 from aiohttp import web
@@ -54,8 +55,8 @@ async def operate(settings: OperatorSettings) -> None:
         parts.push_async_callback(lease.release)
         parts.push_async_callback((tasks := Tasks()).stop)
         # A standby keeps a copy too, and so can take over while Redis is away.
-        tasks.start(registry.copy.follow())
-        tasks.start(measure_lag(metrics.loop_lag))
+        tasks.supervise(registry.copy.follow)
+        tasks.supervise(partial(measure_lag, metrics.loop_lag))
         while True:
             await lease.acquire()
             log.info("leading in the namespace %s", kube.namespace)
@@ -71,11 +72,8 @@ async def _lead(
     async with Warmer(registry, settings.redis_url, settings.api_key, metrics) as warmer:
         tasks = Tasks()
         try:
-            controller = Controller(kube, registry, warmer, metrics, settings.release)
-            working = tasks.start(controller.run())
-            await asyncio.wait([working, tasks.start(lease.hold())], return_when="FIRST_COMPLETED")
-            if working.done():
-                working.result()  # a fault ends the process, and the standby takes over
+            Controller(kube, registry, warmer, metrics, settings.release).start(tasks)
+            await lease.hold()  # a fault in this ends the process, and the standby takes over
         finally:
             await tasks.stop()
 

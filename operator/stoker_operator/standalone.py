@@ -29,7 +29,7 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
     registry, tasks = Registry.open(settings.redis_url, settings.schemas_dir), Tasks()
     try:
         await registry.copy.sync()
-        tasks.start(registry.copy.follow())
+        tasks.supervise(registry.copy.follow)
         async with Warmer(registry, settings.redis_url, settings.api_key, Printer()) as warmer:
             wanted, changes = declared(), registry.copy.changes
             urls = worker_names(settings.worker_urls)

@@ -128,7 +128,7 @@ async def test_demand_is_counted_for_each_pool(discovering, space, engine_at):
 async def test_a_deletion_is_seen_whatever_befalls_the_watch(
     discovering, space, engine_at, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("stoker.kube.watched.RELIST_SECONDS", 2)
+    monkeypatch.setattr("stoker.kube.informer.RELIST_SECONDS", 2)
     await engine_at("127.0.0.2")
     faults = ["drop", "mute", "gone", "down"]
     for name in ("stays", *faults):

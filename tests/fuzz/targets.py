@@ -14,6 +14,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["stoker", "stoker_router"]):
+    from stoker.engine.upstream import Connection
     from stoker.errors import StokerError
     from stoker.schemas import check, lint, show
     from stoker.schemas.sources import from_text
@@ -23,7 +24,6 @@ with atheris.instrument_imports(include=["stoker", "stoker_router"]):
     from stoker.wire.stream import StreamScanner
     from stoker.wire.transcript import Transcript
     from stoker_router.http.exchange import Exchange
-    from stoker_router.http.upstream import Connection
     from stoker_router.tenancy import keys_file
     from stoker_sim.answers import Answer, Choice
 

@@ -11,7 +11,7 @@ _ENOUGH = 3 * _NEW_OPENING
 _GENERATION = 100_000
 
 
-class Tally:
+class ConversationCounter:
     """Tells text that several conversations share from text that may be one user's own."""
 
     def __init__(self) -> None:

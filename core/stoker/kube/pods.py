@@ -111,7 +111,7 @@ class Pod(_Part, frozen=True):
         statuses = self.status.container_statuses
         return sum(s.restart_count for s in statuses if s.name in engines or not engines)
 
-    def life(self, port: int) -> tuple[str, str, int]:
+    def incarnation(self, port: int) -> tuple[str, str, int]:
         """Changes whenever the engine behind this name may have lost its caches."""
         return self.metadata.uid, self.url(port), self.restarts(port)
 
@@ -119,12 +119,12 @@ class Pod(_Part, frozen=True):
 read_pod = msgspec.json.Decoder(Pod).decode
 
 
-def admitted(
+def routable_pods(
     pods: Collection[Pod], models: Mapping[str, str], now: float, deadline: float
 ) -> set[str]:
     """The pods that get traffic. `models` says what each pod that answers is serving.
 
-    A pod that only the gate holds back is admitted cold once the deadline has passed or its
+    A pod that only the gate holds back gets traffic cold, once the deadline has passed or its
     model has no other pod, so that serving outlives the operator.
     """
     staying = [pod for pod in pods if not pod.is_leaving]

@@ -13,13 +13,18 @@ from stoker.registry.store import Store, UnavailableError
 
 log = logging.getLogger(__name__)
 
+# Sooner shows changes and losses sooner, and asks more of the store. It must stay well below the
+# time for which the Redis store holds writes back after a loss.
 _POLL_SECONDS = 0.25
+# How long a request for an unknown name waits for the store before it gets 503.
 _FRESH_SECONDS = 0.7
 _WRITE_SECONDS = 10
 _RESTORED_AT_ONCE = 200
 
 
-class Copy:
+class LocalCopy:
+    """Follows a store, writes to it, and puts back what the store has lost."""
+
     def __init__(self, store: Store) -> None:
         self.records: dict[str, Record] = {}
         #: The digests of every grammar that was registered, as written and as the engine gets it.

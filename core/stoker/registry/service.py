@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from msgspec.structs import replace
 
 from stoker.registry import records
-from stoker.registry.copy import Copy
+from stoker.registry.copy import LocalCopy
 from stoker.registry.exports import read_export, write_export
 from stoker.registry.folder_store import FolderStore, default_folder
 from stoker.registry.prefixes import checked_prefix
@@ -39,7 +39,7 @@ class Registry:
     """Numbered versions of schemas and prefixes, read from memory and written to a store."""
 
     def __init__(self, store: Store, screener: Screener, max_bytes: int = MAX_BYTES) -> None:
-        self.copy = Copy(store)
+        self.copy = LocalCopy(store)
         self.screener = screener
         self.max_bytes = max_bytes
         self._store = store

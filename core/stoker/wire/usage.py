@@ -1,8 +1,8 @@
 """Token counts, which each route reports under other names."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-import orjson
+import msgspec
 
 from stoker.wire.apis import Shape
 
@@ -13,6 +13,21 @@ class Usage(NamedTuple):
     #: None when the engine did not say.
     cached: int | None
     answer: int
+
+
+class _Counts(TypedDict, total=False):
+    prompt_tokens: Any
+    cached_tokens: Any
+    completion_tokens: Any
+
+
+class _Answer(TypedDict, total=False):
+    usage: Any
+    meta_info: _Counts
+
+
+# It skips every other field, such as embeddings and logprobs, without building it.
+_ANSWER = msgspec.json.Decoder(_Answer | list[_Answer])
 
 
 def read_usage(shape: Shape, document: Any) -> Usage | None:
@@ -32,8 +47,8 @@ def read_usage(shape: Shape, document: Any) -> Usage | None:
 
 def usage_of_answer(shape: Shape, answer: bytes) -> Usage | None:
     try:
-        return read_usage(shape, orjson.loads(answer))
-    except orjson.JSONDecodeError:
+        return read_usage(shape, _ANSWER.decode(answer))
+    except (ValueError, RecursionError):
         return None
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from stoker.kube.api import Kube
+from stoker.kube.informer import Informer
 from stoker.kube.pods import Pod
-from stoker.kube.watched import Watched
 from stoker_operator.resource import SchemaRegistry
 
 _RELEASE = "stoker.dev/release"
@@ -46,7 +46,7 @@ class ReleaseFilter:
         self.is_ready = asyncio.Event()
         self._release = release or ""
         self._installed = [self._release]
-        self._operators = Watched(kube, kube.path("apps/v1", "deployments"), _OPERATORS, _read)
+        self._operators = Informer(kube, kube.path("apps/v1", "deployments"), _OPERATORS, _read)
         self._operators.on_change = self._update
 
     async def follow(self) -> None:

@@ -7,7 +7,7 @@ from stoker.gossip import Warmed
 from stoker.hot.items import Heat, Item
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming.progress import Progress
-from stoker_operator.warming.trials import Trials
+from stoker_operator.warming.sender import ItemSender
 
 
 class Listener:
@@ -23,7 +23,7 @@ class Listener:
 class WarmingContext(Protocol):
     """What all warming jobs share. `Warmer` provides it."""
 
-    trials: Trials
+    sender: ItemSender
     listener: Listener
 
     def replicas_of(self, model: str) -> Collection[str]:

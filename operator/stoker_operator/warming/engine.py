@@ -1,17 +1,19 @@
-"""The calls that warming makes. An engine's errors echo the input, so none is passed on."""
+"""What an engine's answers mean for warming. Its errors echo the input, so none is passed on."""
 
-import json
-from collections.abc import Mapping
-from contextlib import suppress
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-import aiohttp
-import msgspec
-
+from stoker.engine.client import AnswerError, EngineClient
+from stoker.engine.upstream import ShortageError, UnreachableError, UpstreamError
 from stoker.prompts.blocks import pack
-from stoker.wire.reports import Loads, RankLoad, ServerInfo
+from stoker.wire.reports import RankLoad, ServerInfo
 
 USER_AGENT = "stoker-warm"
+# The engine gives up on a grammar after 10,000 steps: 50 s when it is idle, and minutes under load.
+_CALL_SECONDS = 540
+_READY_SECONDS = 5
 
 
 class EngineDownError(Exception):
@@ -30,86 +32,62 @@ class ItemRefusedError(Exception):
     """The engine will not take this item."""
 
 
-def open_session(api_key: str | None) -> aiohttp.ClientSession:
-    key = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    return aiohttp.ClientSession(
-        # The engine closes an idle connection after 5 s, which would look like a crash.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        headers={"user-agent": USER_AGENT, "content-type": "application/json"} | key,
-        timeout=aiohttp.ClientTimeout(total=600, sock_connect=2),
-    )
-
-
 class Engine:
-    """A client for one SGLang server."""
+    """An `EngineClient` whose every failure is one of the three errors above."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session = session
-        self._url = url
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
 
-    async def is_up(self) -> bool:
-        limit = aiohttp.ClientTimeout(total=5, sock_connect=1)
-        try:
-            async with self._session.get(f"{self._url}/ready", timeout=limit) as answer:
-                return answer.status < 500
-        except (aiohttp.ClientError, OSError):
-            return False
+    async def answers(self) -> bool:
+        return await self._client.answers(_READY_SECONDS)
 
     async def info(self) -> ServerInfo:
         try:
-            return msgspec.convert(await self._call("GET", "/server_info"), ServerInfo)
-        except (ItemRefusedError, msgspec.ValidationError):
+            async with _sorting_errors():
+                return await self._client.server_info()
+        except ItemRefusedError:
             raise EngineUnavailableError("the server does not answer like SGLang") from None
 
     async def tokens(self, chat: Mapping[str, Any]) -> bytes:
-        answer = await self._call("POST", "/v1/tokenize", chat)
-        return pack(answer.get("tokens") or [])
+        async with _sorting_errors():
+            return pack(await self._client.tokens_of(chat))
 
     async def send(self, path: str, body: Mapping[str, Any], rank: int | None) -> int:
         """The cached tokens, as far as the route reports them."""
-        if rank is not None:
-            body = {**body, "routed_dp_rank": rank}
-        answer = await self._call("POST", path, body)
-        meta = answer.get("meta_info") or {}
-        if (finish := meta.get("finish_reason") or {}).get("type") == "abort":
-            raise _fault(finish.get("status_code") or 503, str(finish.get("message")))
-        if any(choice.get("finish_reason") == "abort" for choice in answer.get("choices", ())):
-            raise _fault(503, "")
-        return int(meta.get("cached_tokens") or 0)
+        async with _sorting_errors():
+            return await self._client.generate(path, body, rank)
 
     async def load(self) -> RankLoad:
         """Of the first rank. Empty where the engine does not say."""
-        with suppress(ItemRefusedError, msgspec.ValidationError, IndexError):
-            return msgspec.convert(await self._call("GET", "/v1/loads"), Loads).loads[0]
+        with suppress(ItemRefusedError, IndexError):
+            async with _sorting_errors():
+                return (await self._client.loads())[0]
         return RankLoad()
 
-    async def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        data = body and json.dumps(body)
-        try:
-            async with self._session.request(method, self._url + path, data=data) as response:
-                status, text = response.status, await response.text(errors="replace")
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            raise EngineDownError(in_flight=False) from None
-        except TimeoutError:
-            raise EngineUnavailableError("the engine does not answer") from None
-        except (aiohttp.ClientError, OSError):
-            raise EngineDownError(in_flight=True) from None
-        try:
-            answer = json.loads(text)
-        except ValueError:
-            answer = None
-        if status != 200 or not isinstance(answer, dict) or "error" in answer:
-            raise _fault(status, text)
-        return answer
+
+@asynccontextmanager
+async def _sorting_errors() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_CALL_SECONDS):
+            yield
+    except TimeoutError:
+        raise EngineUnavailableError("the engine does not answer") from None
+    except AnswerError as error:
+        raise _refusal(error.status, error.body) from None
+    except ShortageError as error:
+        raise EngineUnavailableError(str(error)) from None
+    except UpstreamError as error:
+        was_sent = error.was_sent if isinstance(error, UnreachableError) else True
+        raise EngineDownError(in_flight=was_sent) from None
 
 
-def _fault(status: int, text: str) -> Exception:
+def _refusal(status: int, body: bytes) -> Exception:
     if status == 401:
         return EngineUnavailableError("the engine refuses the key")
     if status in (429, 503):
         return EngineUnavailableError("the engine is busy")
-    if "Grammar preprocessing timed out" in text:
+    if b"Grammar preprocessing timed out" in body:
         return ItemRefusedError("compiling it timed out")
-    if "Failed to compile" in text:
+    if b"Failed to compile" in body:
         return ItemRefusedError("it does not compile")
     return ItemRefusedError(f"the engine answered {status}{' with an error' * (status == 200)}")

@@ -64,7 +64,7 @@ class CacheFiller:
                     return True
             return False
 
-        with self._context.trials.warming(self._target, self._info):
+        with self._context.sender.warming(self._target, self._info):
             if is_first:
                 await within(_GRAMMARS_UNTIL, together(r.load_decoding_code() for r in ranks))
             compiled = await within(_GRAMMARS_UNTIL, together(r.compile(grammars) for r in ranks))

@@ -52,7 +52,7 @@ class Job:
     async def run(self) -> None:
         while True:
             try:
-                if await self._engine.is_up():
+                if await self._engine.answers():
                     self.progress.up_since = self.progress.up_since or time()
                     self.info = await self._engine.info()
                     await self._keep_warm(self.info)

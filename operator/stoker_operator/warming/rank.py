@@ -12,8 +12,8 @@ from stoker_operator.warming import items
 from stoker_operator.warming.context import WarmingContext
 from stoker_operator.warming.engine import Engine, ItemRefusedError
 from stoker_operator.warming.items import CHAT, GENERATE, Prefix, WarmingRequest
+from stoker_operator.warming.sender import WithheldError
 from stoker_operator.warming.target import Target
-from stoker_operator.warming.trials import WithheldError
 
 _GRAMMARS_AT_ONCE = 4
 
@@ -35,8 +35,8 @@ class RankWarmer:
         #: By digest.
         self.failures: dict[str, str] = {}
         self._send = partial(engine.send, rank=number)
-        self._is_proven = partial(context.trials.is_proven, info)
-        self._send_safely = partial(context.trials.send, target, info)
+        self._is_proven = partial(context.sender.is_proven, info)
+        self._send_safely = partial(context.sender.send, target, engine, info)
         self._context = context
         self._model = info.served_model_name
         #: What is warm, and what the engine has refused and would refuse again.

@@ -9,23 +9,26 @@ from typing import Self
 from redis.exceptions import RedisError
 
 from stoker import gossip
+from stoker.engine.client import EngineClient
 from stoker.hot.items import Heat, Item
 from stoker.hot.store import HotStore, scope_of
 from stoker.registry.quarantine import Quarantine
 from stoker.registry.service import Registry
 from stoker.registry.store import UnavailableError
+from stoker.registry.trials import Trials
 from stoker.runtime.redis import connect, disconnect
 from stoker.runtime.tasks import Tasks
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming.context import Listener
-from stoker_operator.warming.engine import Engine, open_session
+from stoker_operator.warming.engine import USER_AGENT, Engine
 from stoker_operator.warming.items import DeclaredItems
 from stoker_operator.warming.job import Job
+from stoker_operator.warming.sender import ItemSender
 from stoker_operator.warming.target import Target
-from stoker_operator.warming.trials import Trials
 
 # How long one reading of the hot set is reused. Longer spares Redis, and misses newer items.
 _HOT_SECONDS = 5
+_MOST_PROVEN = 200_000
 
 
 class Warmer(AsyncExitStack):
@@ -41,7 +44,8 @@ class Warmer(AsyncExitStack):
         super().__init__()
         self.jobs: dict[str, Job] = {}
         self._tasks = Tasks()
-        self.trials = Trials(Quarantine(registry, self._tasks), self._tasks)
+        trials = Trials(Quarantine(registry, self._tasks), _MOST_PROVEN)
+        self.sender = ItemSender(trials, self._tasks)
         self._redis = connect(redis_url) if redis_url else None
         self._api_key = api_key
         self.listener = listener
@@ -51,16 +55,16 @@ class Warmer(AsyncExitStack):
         self._hot: dict[str, tuple[float, Sequence[tuple[Item, Heat]]]] = {}
 
     async def __aenter__(self) -> Self:
-        self._session = await self.enter_async_context(open_session(self._api_key))
         if self._redis:
             self.push_async_callback(disconnect, self._redis)
         self.push_async_callback(self._tasks.stop)
         return self
 
     def add(self, target: Target, declared: DeclaredItems) -> Job:
-        engine = Engine(self._session, target.url)
-        job = self.jobs[target.name] = Job(target, engine, declared, self)
-        self._running[target.name] = self._tasks.start(job.run())
+        client = EngineClient(target.url, self._api_key, USER_AGENT)
+        job = self.jobs[target.name] = Job(target, Engine(client), declared, self)
+        running = self._running[target.name] = self._tasks.supervise(job.run)
+        running.add_done_callback(lambda _: client.disconnect())
         return job
 
     def remove(self, name: str) -> None:

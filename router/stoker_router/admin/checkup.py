@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
+from stoker.engine.upstream import UnreachableError, UpstreamError
 from stoker.prompts.blocks import unpack
 from stoker.prompts.keyer import Keyer
 from stoker.runtime.checks import Check, Level
 from stoker.wire.apis import CHAT, Shape
 from stoker.wire.reports import ServerInfo
 from stoker_router.fleet.worker import Worker
-from stoker_router.http.upstream import UnreachableError, UpstreamError
 
 _SECONDS = 10
 _TEXT = "Größe 42:  7 naïve tokens, 你好,\n\tand an end."

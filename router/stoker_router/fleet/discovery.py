@@ -4,8 +4,8 @@ import asyncio
 from time import time
 
 from stoker.kube.api import Kube
-from stoker.kube.pods import admitted, read_pod
-from stoker.kube.watched import Watched
+from stoker.kube.informer import Informer
+from stoker.kube.pods import read_pod, routable_pods
 from stoker.runtime.tasks import wait_for
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.settings import Settings
@@ -19,7 +19,7 @@ class Discovery:
     """
 
     def __init__(self, kube: Kube, settings: Settings, fleet: Fleet) -> None:
-        self.pods = Watched(kube, kube.path("v1", "pods"), ",".join(settings.selector), read_pod)
+        self.pods = Informer(kube, kube.path("v1", "pods"), ",".join(settings.selector), read_pod)
         self._settings = settings
         self._fleet = fleet
         self._incarnations: dict[str, object] = {}
@@ -39,15 +39,15 @@ class Discovery:
         fleet.has_pending_pods = any(
             not (p.status.ip or p.is_leaving) for p in self.pods.items.values()
         )
-        for name, life in list(self._incarnations.items()):
-            if name not in pods or pods[name].life(port) != life:
+        for name, incarnation in list(self._incarnations.items()):
+            if name not in pods or pods[name].incarnation(port) != incarnation:
                 del self._incarnations[name]
                 fleet.remove(name)
         for name in pods.keys() - self._incarnations.keys():
-            self._incarnations[name] = pods[name].life(port)
+            self._incarnations[name] = pods[name].incarnation(port)
             fleet.add(name, pods[name].url(port))
         models = {n: m.model.name for n, m in fleet.monitors.items() if m.model and m.is_healthy}
-        serving = admitted(pods.values(), models, time(), self._settings.warm_deadline_secs)
+        serving = routable_pods(pods.values(), models, time(), self._settings.warm_deadline_secs)
         for name, monitor in fleet.monitors.items():
             monitor.worker.is_leaving = pods[name].is_leaving
             monitor.worker.group = pods[name].metadata.labels.get("stoker.dev/pool", "")

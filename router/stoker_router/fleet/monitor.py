@@ -8,13 +8,13 @@ from time import monotonic
 
 import msgspec
 
+from stoker.engine.upstream import ShortageError, UnreachableError, UpstreamError
 from stoker.runtime.tasks import wait_for
 from stoker.scheduling.replica import Capabilities
 from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.fleet.model import Model
 from stoker_router.fleet.worker import Identity, Worker
 from stoker_router.http.exchange import SilenceError
-from stoker_router.http.upstream import ShortageError, UnreachableError, UpstreamError
 from stoker_router.settings import Settings
 
 log = logging.getLogger(__name__)

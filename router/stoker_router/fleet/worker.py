@@ -1,23 +1,21 @@
-"""One SGLang server: the calls that the router makes to it on its own account."""
+"""One SGLang server: what it serves, and whether it can generate."""
 
 import asyncio
 from contextlib import suppress
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-import orjson
 
+from stoker.engine.client import AnswerError, EngineClient
+from stoker.engine.upstream import ShortageError, UpstreamError
 from stoker.scheduling.speeds import UNLIMITED
-from stoker.wire.reports import IS_BUSY, Loads, RankLoad, ServerInfo
+from stoker.wire.reports import IS_BUSY, ServerInfo
 from stoker_router.http.exchange import Exchange
-from stoker_router.http.upstream import ShortageError, Upstream, UpstreamError
 
-T = TypeVar("T")
 #: Statuses that a worker gives to every request when its key, its address or its version is wrong.
 ROUTE_REFUSALS = frozenset({401, 403, 404, 405})
 _CANNOT_GENERATE = "cannot generate"
-_JSON = b"content-type: application/json\r\n"
 _ONE_TOKEN = b'{"input_ids":[0],"sampling_params":{"max_new_tokens":1}}'
 # What SGLang's frontend language and other clients read from `/model_info`.
 _PUBLIC_MODEL_INFO = (
@@ -25,14 +23,6 @@ _PUBLIC_MODEL_INFO = (
     "architectures", "preferred_sampling_params", "weight_version", "has_image_understanding",
     "has_audio_understanding",
 )  # fmt: skip
-
-
-class _Tokens(msgspec.Struct):
-    tokens: list[int]
-
-
-class _Cards(msgspec.Struct):
-    data: list[dict[str, Any]] = []
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -53,14 +43,13 @@ class Identity(msgspec.Struct, frozen=True):
         return tokens if isinstance(tokens, int) and tokens > 0 else UNLIMITED
 
 
-class Worker:
-    """One SGLang server, its open exchanges, and the signs of life that it has given."""
+class Worker(EngineClient):
+    """A client for one server, with its open exchanges and the signs of life that it has given."""
 
     def __init__(self, name: str, url: str, api_key: str | None) -> None:
+        super().__init__(url, api_key)
         #: Stays the same when the server is replaced, so that the new one inherits its prefixes.
         self.name = name
-        self.upstream = Upstream(url)
-        self.credentials = b"authorization: Bearer %b\r\n" % api_key.encode() if api_key else b""
         self.identity: Identity | None = None
         self.exchanges: set[Exchange] = set()
         #: When it last finished an answer, ran a batch, or had nothing to do.
@@ -86,30 +75,9 @@ class Worker:
         return monotonic() - max(self.progress_at, max(heard, default=0))
 
     async def identify(self) -> Identity:
-        info = await self._get(b"/server_info", ServerInfo)
-        model_info = await self._get(b"/model_info", dict[str, Any])
+        info, model_info = await self.server_info(), await self.model_info()
         public = {name: model_info[name] for name in _PUBLIC_MODEL_INFO if name in model_info}
         return Identity(info, public, await self.cards())
-
-    async def cards(self) -> dict[str, dict[str, Any]]:
-        cards = (await self._get(b"/v1/models", _Cards)).data
-        # `created` is the time of the call, and would make every identity look new.
-        return {c["id"]: c | {"created": 0} for c in cards if isinstance(c.get("id"), str)}
-
-    async def is_ready(self) -> bool:
-        """`/health` would generate a token, and takes longest when the engine is busiest."""
-        status, _ = await self.upstream.fetch(b"GET", b"/ready", self.credentials)
-        return status < 500
-
-    async def answers(self) -> bool:
-        try:
-            async with asyncio.timeout(1):
-                return await self.is_ready()
-        except (UpstreamError, TimeoutError) as error:
-            return isinstance(error, ShortageError)  # which is nothing against the worker
-
-    async def loads(self) -> list[RankLoad]:
-        return (await self._get(b"/v1/loads", Loads)).loads
 
     async def test_generation(self, patience: float) -> None:
         """Ask for one token, since a dead scheduler can sit behind a healthy-looking server."""
@@ -129,15 +97,14 @@ class Worker:
         """An empty request costs the engine nothing, and a route that works answers it with 400."""
         with suppress(UpstreamError, TimeoutError):
             async with asyncio.timeout(2):
-                status, _ = await self._post(path.encode(), b"{}")
-            return _refusal(status, path) if status in ROUTE_REFUSALS else None
+                status, _ = await self.call(path, b"{}")
+            return str(AnswerError(path, status, b"")) if status in ROUTE_REFUSALS else None
         return None
 
     async def tokenize(self, request: dict[str, Any]) -> list[int] | None:
         with suppress(UpstreamError, TimeoutError, msgspec.MsgspecError, OverflowError):
             async with asyncio.timeout(30):
-                _, answer = await self._post(b"/v1/tokenize", msgspec.json.encode(request))
-            return msgspec.json.decode(answer, type=_Tokens).tokens
+                return await self.tokens_of(request)
         return None
 
     def end_exchange(self, exchange: Exchange, request_id: str | None, computes: bool) -> None:
@@ -157,39 +124,22 @@ class Worker:
 
     async def close(self) -> None:
         await asyncio.gather(*self._aborts)
-        self.upstream.close_idle(older_than=-1)
+        self.disconnect()
 
     async def _generate_one_token(self) -> str | None:
         path = "/encode" if self.identity and self.identity.info.is_embedding else "/generate"
         try:
-            status, answer = await self._post(path.encode(), _ONE_TOKEN)
+            status, answer = await self.call(path, _ONE_TOKEN)
         except ShortageError:
             raise
         except UpstreamError:
             return _CANNOT_GENERATE
         if status in ROUTE_REFUSALS:
-            return _refusal(status, path)
+            return str(AnswerError(path, status, answer))
         is_busy = IS_BUSY.search(answer.decode(errors="replace"))  # a full queue is not death
         return None if status < 500 or is_busy else _CANNOT_GENERATE
 
     async def _abort(self, request_id: str) -> None:
         with suppress(UpstreamError, TimeoutError):
             async with asyncio.timeout(2):
-                await self._post(b"/abort_request", orjson.dumps({"rid": request_id}))
-
-    async def _post(self, path: bytes, body: bytes) -> tuple[int, bytes]:
-        return await self.upstream.fetch(b"POST", path, self.credentials + _JSON, body)
-
-    async def _get(self, path: bytes, kind: type[T]) -> T:
-        status, body = await self.upstream.fetch(b"GET", path, self.credentials)
-        if status != 200:
-            raise UpstreamError(_refusal(status, path.decode()))
-        try:
-            return msgspec.json.decode(body, type=kind)
-        except msgspec.DecodeError as error:
-            raise UpstreamError(f"sent an unknown form of {path.decode()}: {error}") from None
-
-
-def _refusal(status: int, path: str) -> str:
-    advice = "; check --api-key" if status in (401, 403) else ""
-    return f"answered {status} to {path}{advice}"
+                await self.abort(request_id)

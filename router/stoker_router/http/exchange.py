@@ -5,13 +5,12 @@ import re
 from collections.abc import Callable
 from time import monotonic
 
+from stoker.engine.upstream import Connection, Headers, ShortageError, UpstreamError
 from stoker.wire.apis import Shape
 from stoker.wire.stream import StreamScanner
 from stoker.wire.usage import Usage, usage_of_answer
-from stoker_router.http.upstream import Connection, Headers, ShortageError, UpstreamError
 
 _MAX_HELD_BYTES = 256 * 2**20
-_MAX_PARSED_BYTES = 2**20
 # On Responses, the engine's own failures come as a 400 whose message begins with their status.
 _TRUE_STATUS = re.compile(rb'"message": ?"(5\d\d): ')
 
@@ -79,12 +78,7 @@ class Exchange:
             return self.scanner.usage
         if self.status != 200 or self.error or not self._held:
             return None
-        answer = self.held()
-        if len(answer) > _MAX_PARSED_BYTES:
-            # Usage comes last, after embeddings or logprobs that would take long to parse.
-            answer = b"{" + answer[answer.rfind(b'"usage":') :].partition(b',"metadata"')[0]
-            answer += b"}" * (answer.count(b"{") - answer.count(b"}"))
-        return usage_of_answer(self._shape, answer)
+        return usage_of_answer(self._shape, self.held())
 
     def held(self) -> bytes:
         self._held = [b"".join(self._held)]

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from stoker.hot.items import Heat, HotGrammar, HotPrefix, HotTools, Item
 from stoker.hot.store import MOST_ITEMS, HotStore
-from stoker.hot.tally import Tally
+from stoker.hot.tally import ConversationCounter
 from stoker.prompts.blocks import TOKEN_BYTES, tokens_in
 from stoker.prompts.keyer import Keyer, partition_of
 from stoker.registry.store import UnavailableError
@@ -30,7 +30,7 @@ _FADING = 0.5 ** (SAVE_SECONDS / 600)
 @dataclass(slots=True)
 class _Model:
     popularity: Popularity
-    tally: Tally = field(default_factory=Tally)
+    tally: ConversationCounter = field(default_factory=ConversationCounter)
     heats: dict[int, Heat] = field(default_factory=dict)
     #: What has been used since the last save, with its blocks if it is a prefix.
     used: dict[int, Sequence[int]] = field(default_factory=dict)

@@ -4,11 +4,11 @@ import logging
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from stoker.engine.upstream import ShortageError
 from stoker.errors import StokerError
 from stoker.misses.causes import split
 from stoker.runtime.tasks import Tasks
 from stoker.wire.usage import Usage
-from stoker_router.http.upstream import ShortageError
 from stoker_router.metrics import Metrics
 from stoker_router.observe.learner import Learner
 from stoker_router.observe.sampler import Sampler

@@ -2,12 +2,12 @@
 
 from time import monotonic
 
+from stoker.engine.upstream import StaleConnectionError, UnreachableError, UpstreamError
 from stoker.misses.history import Recall
 from stoker.scheduling.bookings import Lease
 from stoker.wire.usage import Usage
 from stoker_router.http.errors import RouterError
 from stoker_router.http.exchange import Exchange
-from stoker_router.http.upstream import StaleConnectionError, UnreachableError, UpstreamError
 from stoker_router.proxy import edits
 from stoker_router.proxy.call import Call
 from stoker_router.proxy.history import CallHistory

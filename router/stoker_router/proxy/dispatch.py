@@ -3,12 +3,12 @@
 from time import monotonic
 from typing import Protocol
 
+from stoker.engine.upstream import ShortageError
 from stoker.scheduling.bookings import Lease
 from stoker.scheduling.demand import Cause, Refusal
 from stoker.wire.usage import Usage
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.http.errors import RouterError
-from stoker_router.http.upstream import ShortageError
 from stoker_router.peers.peers import Peers
 from stoker_router.proxy import billing
 from stoker_router.proxy.attempt import Attempt

@@ -1,17 +1,16 @@
-"""Keep a grammar that kills engines away from the rest of them."""
+"""Grammars in requests: which are popular, which fail to compile, and which kill engines."""
 
-import asyncio
 import re
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
+from stoker.engine.upstream import UpstreamError
 from stoker.registry.quarantine import Quarantine
-from stoker.runtime.recent import Recent
+from stoker.registry.trials import Trial, Trials
 from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.fleet.model import Model
 from stoker_router.http.errors import RouterError
-from stoker_router.http.upstream import UpstreamError
 from stoker_router.proxy.attempt import Attempt
 
 _REMEMBERED = 20_000
@@ -26,9 +25,7 @@ class Grammars:
     def __init__(self, quarantine: Quarantine) -> None:
         #: Recent requests for each inline grammar, which tells what is worth warming.
         self.inline_uses: Counter[str] = Counter()
-        self._quarantine = quarantine
-        self._proven: Recent[str] = Recent(_REMEMBERED)
-        self._first_tries: dict[str, asyncio.Event] = {}
+        self._trials = Trials(quarantine, _REMEMBERED)
 
     def count_inline(self, digest: str) -> None:
         self.inline_uses[digest] += 1
@@ -37,7 +34,7 @@ class Grammars:
             self.inline_uses = Counter({digest: uses // 2 for digest, uses in kept if uses > 1})
 
     def refusal(self, digest: str) -> RouterError | None:
-        if not self._quarantine.of(digest).is_quarantined:
+        if not self._trials.is_quarantined(digest):
             return None
         problem = f"replicas have died with the schema {digest} in flight"
         return RouterError(422, "schema_quarantined", f"{problem}; see `stoker schema release`")
@@ -47,36 +44,26 @@ class Grammars:
         """A new grammar's first request goes ahead alone, for a moment, so that a burst of them
         cannot reach every replica before one has died.
         """
-        if first := self._first_tries.get(digest):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_FIRST_TRY_SECONDS):
-                    await first.wait()
-            first.set()
+        await self._trials.wait_for_first_try(trial := Trial(digest), _FIRST_TRY_SECONDS)
         if refusal := self.refusal(digest):
             raise refusal
-        if digest in self._proven or digest in self._first_tries:
+        with self._trials.first_try(trial):
             yield
-            return
-        self._first_tries[digest] = asyncio.Event()
-        try:
-            yield
-        finally:
-            self._first_tries.pop(digest).set()
 
     def failed_on(self, digest: str, model: Model) -> list[str]:
         return [name for name, each in model.endpoints.items() if digest in each.failed_grammars]
 
     def note_served(self, digest: str, endpoint: Endpoint) -> None:
-        self._proven.add(digest)
+        self._trials.note_served(Trial(digest))
         endpoint.failed_grammars.discard(digest)
 
     async def judge_failure(self, digest: str, failed: Attempt, may_retry: bool) -> bool:
         """Note what this failure says of its grammar, and return whether to try again."""
         exchange, endpoint = failed.exchange, failed.endpoint
         if type(exchange.error) is UpstreamError:
-            if digest not in self._proven and await endpoint.has_died():
-                self._quarantine.crashed(digest, endpoint.worker.name)
-            return may_retry and not self._quarantine.of(digest).is_quarantined
+            name = endpoint.worker.name
+            await self._trials.note_lost_connection(Trial(digest), name, endpoint.has_died)
+            return may_retry and not self._trials.is_quarantined(digest)
         if exchange.outcome == 400 and _COMPILE_FAILED.search(said := exchange.held()):
             endpoint.failed_grammars.add(digest)
             endpoint.metrics.grammar_failures.inc()

@@ -2,10 +2,10 @@
 
 import re
 
+from stoker.engine.upstream import UnreachableError
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.worker import ROUTE_REFUSALS
 from stoker_router.http.exchange import Exchange, SilenceError
-from stoker_router.http.upstream import UnreachableError
 from stoker_router.proxy.attempt import Attempt
 
 _WORTH_ANOTHER_REPLICA = frozenset({429, 500, 502, 503, 504})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stoker.kube.pods import GATE, admitted
+from stoker.kube.pods import GATE, routable_pods
 from tests.core.kube.pods import NOW, pod
 
 
@@ -18,12 +18,12 @@ from tests.core.kube.pods import NOW, pod
     ],
 )
 def test_a_gated_pod_is_admitted_only_when_overdue_or_alone(other, model, expected):
-    assert admitted([pod(ready=True), other], {"a": "m", "b": model}, NOW, 60) == set(expected)
+    assert routable_pods([pod(ready=True), other], {"a": "m", "b": model}, NOW, 60) == set(expected)
 
 
 def test_a_gated_pod_whose_model_is_not_known_yet_waits_while_others_serve():
-    assert admitted([pod(ready=True), pod("b")], {"a": "m"}, NOW, 60) == {"a"}
+    assert routable_pods([pod(ready=True), pod("b")], {"a": "m"}, NOW, 60) == {"a"}
 
 
 def test_a_ready_pod_that_does_not_answer_holds_no_gated_one_back():
-    assert admitted([pod(ready=True), pod("b")], {"b": "m"}, NOW, 60) == {"a", "b"}
+    assert routable_pods([pod(ready=True), pod("b")], {"b": "m"}, NOW, 60) == {"a", "b"}

@@ -6,7 +6,7 @@ import contextlib
 import msgspec
 import pytest
 
-from stoker.registry.copy import Copy
+from stoker.registry.copy import LocalCopy
 from stoker.registry.records import EMPTY, Version, with_version
 from stoker.registry.redis_store import RedisStore
 from stoker.registry.store import UnavailableError
@@ -45,7 +45,7 @@ def client_of(stack):
 @pytest.fixture
 def reader(stack, client_of):
     def reader(server, follows=False):
-        copy = Copy(RedisStore(client_of(server)))
+        copy = LocalCopy(RedisStore(client_of(server)))
         if follows:
             stack.push_async_callback((tasks := Tasks()).stop)
             tasks.start(copy.follow())
@@ -147,7 +147,7 @@ async def test_any_node_of_a_cluster_leads_to_one_registry(cluster_nodes, reader
 async def test_a_cluster_names_the_database_number_that_it_refuses(cluster_nodes, stack):
     stack.push_async_callback(disconnect, client := connect(f"{cluster_nodes[0].url}/2"))
     with pytest.raises(UnavailableError, match="SELECT is not allowed in cluster mode"):
-        await Copy(RedisStore(client)).sync()
+        await LocalCopy(RedisStore(client)).sync()
 
 
 async def test_a_plain_redis_that_is_turned_into_a_cluster_keeps_its_registry(

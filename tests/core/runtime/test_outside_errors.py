@@ -8,7 +8,7 @@ from aiohttp import web
 from redis.exceptions import ReadOnlyError
 
 from stoker.kube.api import Kube, KubeError
-from stoker.kube.watched import Watched
+from stoker.kube.informer import Informer
 from stoker.runtime.redis import connect, disconnect
 from stoker.runtime.service import serving
 from stoker_sim.ports import free_ports
@@ -58,9 +58,9 @@ async def test_a_token_is_read_again_after_a_401_and_retry_after_is_kept(api_ser
 
 
 async def test_a_watch_that_ends_in_an_error_is_a_failure_unless_it_is_only_too_old(api_server):
-    await Watched(api_server, "/410", "", bytes)._watch("1")
+    await Informer(api_server, "/410", "", bytes)._watch("1")
     with pytest.raises(KubeError, match="500"):
-        await Watched(api_server, "/500", "", bytes)._watch("1")
+        await Informer(api_server, "/500", "", bytes)._watch("1")
 
 
 @pytest.mark.redis

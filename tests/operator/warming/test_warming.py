@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from stoker.engine.client import EngineClient
 from stoker.hot.store import HotStore, scope_of
 from stoker.registry.service import Registry
 from stoker.runtime.redis import connect, disconnect
@@ -18,7 +19,7 @@ from stoker_operator.settings import WarmSettings
 from stoker_operator.standalone import warm
 from stoker_operator.warming.canary import Canary
 from stoker_operator.warming.context import Listener
-from stoker_operator.warming.engine import Engine, open_session
+from stoker_operator.warming.engine import Engine
 from stoker_operator.warming.items import Budget, declared_in
 from stoker_operator.warming.target import Target
 from stoker_operator.warming.warmer import Warmer
@@ -45,7 +46,7 @@ def grammars(replica, field="json_schema"):
 def quick(monkeypatch):
     monkeypatch.setattr("stoker_operator.warming.job.CANARY_SECONDS", 0.05)
     monkeypatch.setattr("stoker_operator.warming.job._POLL_SECONDS", 0.01)
-    monkeypatch.setattr("stoker_operator.warming.trials.BLAME_SECONDS", 0.05)
+    monkeypatch.setattr("stoker_operator.warming.sender.BLAME_SECONDS", 0.05)
 
 
 class Warming:
@@ -171,14 +172,15 @@ async def test_a_new_schema_does_not_have_the_prefixes_tokenized_again(bed, warm
 
 async def test_a_replica_whose_traffic_evicts_everything_is_not_warmed_again(bed):
     (replica,) = await bed.replicas(hardware=replace(INSTANT, cache_tokens=1000))
-    async with open_session(None) as session:
-        canary = Canary(engine := Engine(session, replica.url), await engine.info())
-        await canary.plant()
-        for number in range(4):
-            await bed.direct(replica).post(chat(text(number, 400)))
-        assert not await canary.was_flushed()
-        replica.ranks[0].flush()
-        assert await canary.was_flushed()
+    client = EngineClient(replica.url, None)
+    canary = Canary(engine := Engine(client), await engine.info())
+    await canary.plant()
+    for number in range(4):
+        await bed.direct(replica).post(chat(text(number, 400)))
+    assert not await canary.was_flushed()
+    replica.ranks[0].flush()
+    assert await canary.was_flushed()
+    client.disconnect()
 
 
 async def test_prefixes_keep_to_their_share_of_the_cache_most_valuable_first(bed, warming):
@@ -267,6 +269,35 @@ async def test_a_schema_that_kills_engines_takes_one_serving_and_one_gated_pod_a
     await until(lambda: job.progress.problems == ["schemas/answer@1: it is quarantined"])
     assert job.progress.is_finished
     assert sum(len(grammars(replica)) for replica in replicas) == 2
+
+
+async def test_broken_connections_to_engines_that_live_quarantine_nothing(bed, warming):
+    replicas = await bed.replicas(3)
+    for replica in replicas:
+        replica.faults.cut_after, replica.faults.only_on = 0, b"why"
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    await warming.declare("other", '{"type": "integer"}')
+    progress = await warming.warmed(*replicas)
+    assert progress.problems == ["schemas/answer@1: the connection broke while it was in flight"]
+    assert progress.summary == "grammars: 1, prefixes: 0, 1 failed"
+    assert all(grammars(replica)[0][0] == json.dumps(WHY_FIRST) for replica in replicas)
+    assert warming.registry.crashes(digest_of(json.dumps(WHY_FIRST))).crashes == ()
+
+
+async def test_a_job_that_meets_a_fault_in_stoker_is_started_again(
+    bed, warming, monkeypatch, caplog
+):
+    real, faults = Engine.info, [KeyError("a bug")]
+
+    async def info(engine):
+        if faults:
+            raise faults.pop()
+        return await real(engine)
+
+    monkeypatch.setattr(Engine, "info", info)
+    assert (await warming.warmed(*await bed.replicas())).is_finished
+    assert "Job.run failed, and is restarted" in caplog.text
+    caplog.clear()
 
 
 async def test_a_trial_on_a_pod_that_has_vanished_holds_no_other_up(bed, warming):

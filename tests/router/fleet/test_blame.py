@@ -64,8 +64,8 @@ async def test_the_routers_own_shortage_is_reported_as_such(bed, monkeypatch, ca
     exhausted.get_running_loop = Mock(side_effect=OSError(shortage, ""))
 
     with monkeypatch.context() as patch:
-        patch.setattr("stoker_router.http.upstream.Upstream._take_idle", lambda _: None)
-        patch.setattr("stoker_router.http.upstream.asyncio", exhausted)
+        patch.setattr("stoker.engine.upstream.Upstream._take_idle", lambda _: None)
+        patch.setattr("stoker.engine.upstream.asyncio", exhausted)
         reply = await served.post(chat())
         await until(lambda: caplog.text.count("was not probed") >= 8)
     assert (reply.status, reply.json["error"]["code"]) == (503, "router_overloaded")

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker.engine.upstream import Connection, StaleConnectionError
 from stoker_router.http.errors import Response
 from stoker_router.http.server import Server
-from stoker_router.http.upstream import Connection, StaleConnectionError
 
 cuts = st.lists(st.integers(0, 400), max_size=12)
 pieces = st.lists(st.binary(min_size=1, max_size=40), max_size=6)

@@ -6,7 +6,7 @@ import socket
 import aiohttp
 import pytest
 
-from stoker_router.http import upstream
+from stoker.engine import upstream
 from tests.support import CHAT, STREAMING_PATHS, chat, inference, request_for, text, until
 
 

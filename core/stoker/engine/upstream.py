@@ -26,11 +26,14 @@ class UpstreamError(Exception):
 
 
 class UnreachableError(UpstreamError):
-    """The request was not sent."""
+    """No connection could be made."""
+
+    #: True if the request had gone out before, on a kept-alive connection that then closed.
+    was_sent = False
 
 
 class ShortageError(UpstreamError):
-    """The router itself has run out of files, ports or memory. The engine is not to blame."""
+    """This process has run out of files, ports or memory. The engine is not to blame."""
 
 
 class StaleConnectionError(UpstreamError):
@@ -155,6 +158,7 @@ class Upstream:
         self._prefix = parts.path.rstrip("/").encode()
         self._authority = parts.netloc.encode()
         self._idle: deque[Connection] = deque()
+        self._is_closed = False
 
     async def send(
         self,
@@ -179,7 +183,16 @@ class Upstream:
         try:
             return await self._fetch(method, target, headers, body, fresh=False)
         except StaleConnectionError:
-            return await self._fetch(method, target, headers, body, fresh=True)
+            try:
+                return await self._fetch(method, target, headers, body, fresh=True)
+            except UnreachableError as error:
+                error.was_sent = True  # it was no idle close: the engine died, perhaps of this
+                raise
+
+    def close(self) -> None:
+        """Close the idle connections. A `fetch` that outlasts this closes its own."""
+        self._is_closed = True
+        self.close_idle(older_than=-1)
 
     def close_idle(self, older_than: float = IDLE_SECONDS) -> None:
         limit = monotonic() - older_than
@@ -201,7 +214,7 @@ class Upstream:
                 )
         except OSError as error:
             if shortage := _shortage_behind(error):
-                raise ShortageError(f"the router cannot open a connection: {shortage}") from error
+                raise ShortageError(f"Stoker cannot open a connection: {shortage}") from error
             raise UnreachableError(f"is unreachable ({type(error).__name__})") from error
         if connection.transport.is_closing():
             raise UnreachableError("closed a new connection")
@@ -216,6 +229,8 @@ class Upstream:
             await whole.ended.wait()
         finally:
             connection.abandon(whole)
+            if self._is_closed:
+                self.close()
         if whole.error:
             raise whole.error
         return whole.status, bytes(whole.body)

@@ -38,7 +38,7 @@ class _Event(msgspec.Struct):
     object: msgspec.Raw
 
 
-class Watched(Generic[T]):
+class Informer(Generic[T]):
     """The objects of one collection, by name. While the API server is away, they stay as is."""
 
     def __init__(

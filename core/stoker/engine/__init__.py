@@ -1,0 +1,1 @@
+"""Talking to an SGLang server: connections, and the calls that Stoker makes for itself."""
