@@ -13,6 +13,8 @@ from stoker_bench.processes import Process
 from stoker_sim.ports import free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: The SGLang release to run: one that has a recipe, `engine/sglang-VERSION.txt`.
+VERSION = os.environ.get("STOKER_ENGINE_VERSION") or "0.5.23"
 _SCRIPTS = Path(__file__).parent / "engine"
 
 
@@ -22,9 +24,12 @@ def has_gpu() -> bool:
 
 
 def install_engine(device: str = "cpu") -> Path:
-    default = cache_folder() / ("engine" if device == "cpu" else "engine-gpu")
-    folder = Path(os.environ.get("STOKER_ENGINE_DIR") or default)
-    if subprocess.run(["bash", _SCRIPTS / "setup.sh", folder, device]).returncode:
+    """Each version has a folder of its own, so that trying one does not undo another."""
+    name = "engine" if device == "cpu" else "engine-gpu"
+    if VERSION != "0.5.23":  # existing installations of it have no suffix
+        name += f"-{VERSION}"
+    folder = Path(os.environ.get("STOKER_ENGINE_DIR") or cache_folder() / name)
+    if subprocess.run(["bash", _SCRIPTS / "setup.sh", folder, VERSION, device]).returncode:
         raise StokerError("SGLang could not be set up on this host")
     return folder
 

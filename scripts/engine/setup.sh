@@ -1,19 +1,22 @@
 #!/usr/bin/env bash
 # Install real SGLang and a small model in DIR. Safe to run again.
 #
-#   setup.sh DIR [cpu|gpu]
+#   setup.sh DIR VERSION [cpu|gpu]
 #
 #   PYTHON               the interpreter; the CPU recipe needs 3.11
 #   STOKER_TORCH_INDEX   a package index with torch's CPU build, if pip's configuration has none
 set -euo pipefail
-[ $# -ge 1 ] || { echo "usage: $0 DIR [cpu|gpu]" >&2; exit 2; }
+[ $# -ge 2 ] || { echo "usage: $0 DIR VERSION [cpu|gpu]" >&2; exit 2; }
 here=$(cd "$(dirname "$0")" && pwd)
-device=${2:-cpu}
+version=$2
+device=${3:-cpu}
+pins=$here/sglang-$version.txt
 python=${PYTHON:-$(command -v python3.11 || echo python3)}
 torch_version=2.13.0
 unset PYTHONDONTWRITEBYTECODE PYTHONPATH
 
 die() { echo "SGLang cannot run here: $*" >&2; exit 1; }
+[ -f "$pins" ] || die "there is no recipe for version $version ($pins)"
 [ "$(uname -s)" = Linux ] || die "it needs Linux"
 if [ "$device" = cpu ]; then
     [ "$(uname -m)" = x86_64 ] || die "its CPU recipe needs x86-64"
@@ -25,17 +28,17 @@ mkdir -p "$1"
 dir=$(cd "$1" && pwd)
 exec 9>"$dir/.lock"
 flock 9
-stamp="$device $(cat "$here"/{setup.sh,requirements.txt,cpu_shim.py,cpu_extras.py} | sha256sum)"
-[ "$(cat "$dir/.ready" 2>/dev/null)" != "$stamp" ] || exit 0
-rm -f "$dir/.ready"
+stamp="$device $(cat "$here"/{setup.sh,requirements.txt,cpu_shim.py,cpu_extras.py} "$pins" | sha256sum)"
+[ "$(cat "$dir/.installed" 2>/dev/null)" != "$stamp" ] || exit 0
+rm -f "$dir/.installed"
 
-echo "Installing SGLang for the $device in $dir (a few minutes, once)" >&2
+echo "Installing SGLang $version for the $device in $dir (a few minutes, once)" >&2
 [ -x "$dir/bin/pip" ] || "$python" -m venv "$dir"
 install=("$dir/bin/pip" install -qq --no-compile)
 if [ "$device" = gpu ]; then
-    "${install[@]}" "$(grep '^sglang==' "$here/requirements.txt")"
+    "${install[@]}" "sglang==$version"
 else
-    "${install[@]}" --no-deps --only-binary :all: -r "$here/requirements.txt"
+    "${install[@]}" --no-deps --only-binary :all: -r "$here/requirements.txt" -r "$pins"
     if ! "${install[@]}" --no-deps ${STOKER_TORCH_INDEX:+--extra-index-url "$STOKER_TORCH_INDEX"} \
         "torch==$torch_version+cpu" 2>/dev/null; then
         echo "No CPU build of torch on offer; taking the ordinary one (3 GB more)" >&2
@@ -61,4 +64,4 @@ for name in (
     hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=sys.argv[1])
 import sglang.srt.entrypoints.http_server
 PY
-echo "$stamp" >"$dir/.ready"
+echo "$stamp" >"$dir/.installed"

@@ -3,7 +3,7 @@
 # Extra flags override the ones below. Ready when GET /ready gives 200.
 set -euo pipefail
 [ $# -ge 2 ] || { echo "usage: $0 DIR PORT [sglang flags]" >&2; exit 2; }
-[ -f "$1/.ready" ] || { echo "$1 is not set up: run setup.sh $1" >&2; exit 2; }
+[ -f "$1/.installed" ] || { echo "$1 is not set up: run setup.sh $1 VERSION" >&2; exit 2; }
 dir=$(cd "$1" && pwd)
 port=$2
 shift 2
@@ -17,7 +17,7 @@ mkdir -p "$dir/run"
 rm -f "$dir/run/$port".*
 export SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$dir/run/$port.$$
 
-if grep -q '^gpu' "$dir/.ready"; then
+if grep -q '^gpu' "$dir/.installed"; then
     device=(--mem-fraction-static 0.3) # two replicas share one card
 else
     export SGLANG_USE_CPU_ENGINE=1
