@@ -3,7 +3,8 @@ from functools import cache
 
 import pytest
 
-from scripts.engines import real_engines
+from scripts.engines import VERSION, real_engines
+from stoker.prompts.dialect import Dialect, Release
 from stoker.prompts.loading import load_model_files
 from stoker_bench.model import CHAT_TEMPLATE
 from stoker_bench.processes import local_opener
@@ -27,7 +28,7 @@ def model_files(tokenizer_dir):
 
 @pytest.fixture
 def keyer(model_files):
-    return model_files.keyer(CHAT_TEMPLATE)
+    return model_files.keyer(CHAT_TEMPLATE, dialect=Dialect(Release.of(VERSION)))
 
 
 @pytest.fixture(scope="session")

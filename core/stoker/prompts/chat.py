@@ -4,91 +4,142 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import orjson
-from xxhash import xxh3_64_hexdigest
 
+from stoker.prompts.dialect import Release
+from stoker.prompts.media import media_placeholder
 from stoker.prompts.template import ChatTemplate
 from stoker.prompts.tools import template_tool, template_tools
 
-_MEDIA_PARTS = ("image_url", "video_url", "audio_url", "input_audio")
-_OPTIONAL_FIELDS = ("tool_call_id", "name", "phase", "reasoning_content")
-_ARGUMENT_FIELDS = frozenset({"reasoning", "reasoning_effort", "chat_template_kwargs"})
+_MEDIA_PARTS = {
+    "image_url": "image",
+    "video_url": "video",
+    "audio_url": "audio",
+    "input_audio": "audio",
+}
+_OPTIONAL_FIELDS = ("tool_call_id", "name", "phase", "reasoning_content", "prefix")
+_ARGUMENT_FIELDS = frozenset({"reasoning", "reasoning_effort", "thinking", "chat_template_kwargs"})
 _TAIL_CHARS = 48
 
 
 class Rendered(NamedTuple):
+    """A chat as the text that the model reads."""
+
     text: str
     #: The offsets at which the first user message, and the message before it, end: (before, it).
     opening: tuple[int, int] | None = None
     #: An answer to be continued. The engine tokenizes it apart from the rest.
     continued: str = ""
+    #: Whether the text holds placeholders for media.
+    has_media: bool = False
 
 
 def render_chat(
-    chat: dict[str, Any], template: ChatTemplate, default_arguments: Mapping[str, Any]
+    chat: dict[str, Any],
+    template: ChatTemplate,
+    default_arguments: Mapping[str, Any],
+    release: Release,
 ) -> Rendered:
-    messages = [_message(message, template.takes_parts) for message in chat["messages"]]
+    media: list[str] = []
+    takes_parts = template.takes_parts
+    messages = [_message(message, takes_parts, release, media) for message in chat["messages"]]
     continued = ""
     last = messages[-1]
     if last["role"] == "assistant" and isinstance(last["content"], str):
         if chat.get("continue_final_message"):
             continued = messages.pop()["content"]
-        else:
+        elif release is not Release.V1_0_1 or "reasoning_content" not in last:
             messages[-1] = {"role": "user", "content": last["content"]}
-    tools = template_tools(chat)
-    arguments = _template_arguments(chat, default_arguments)
+    tools = template_tools(chat, release) if "tools" in chat else None
+    arguments = _template_arguments(chat, default_arguments, release)
     try:
         text = template.render(messages, tools, arguments)
     except Exception:
         if not tools:
             raise
         text = template.render(messages, [tool["function"] for tool in tools], arguments)
-    return Rendered(text, _find_opening(text, messages), continued)
+    return Rendered(text, _find_opening(text, messages), continued, bool(media))
 
 
-def media_placeholder(media: Any) -> str:
-    """Stands for an image or clip. A URL counts as its own text and is never fetched."""
-    return f"<media {xxh3_64_hexdigest(orjson.dumps(media))}>"
-
-
-def _template_arguments(chat: dict[str, Any], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
+def _template_arguments(
+    chat: dict[str, Any], defaults: Mapping[str, Any], release: Release
+) -> Mapping[str, Any]:
     if _ARGUMENT_FIELDS.isdisjoint(chat):
         return defaults
     reasoning = chat.get("reasoning") or {}
-    effort = reasoning.get("effort") or chat.get("reasoning_effort")
+    effort = reasoning.get("effort") or reasoning.get("reasoning_effort")
+    effort = effort or chat.get("reasoning_effort")
+    thinks = True if reasoning.get("enabled", reasoning.get("enable")) else None
+    thinking = chat.get("thinking") if release is Release.V1_0_1 else None
+    if isinstance(thinking, dict):
+        effort, thinks = thinking.get("effort") or effort, True
     arguments = dict(defaults)
     if effort is not None:
-        arguments["reasoning_effort"] = effort
-    if effort is not None or reasoning.get("enabled"):
-        arguments["thinking"] = arguments["enable_thinking"] = effort != "none"
+        effort = "none" if effort == "off" else effort
+        # The engine lets its own default win over the request's field, though not its kwargs.
+        arguments.setdefault("reasoning_effort", effort)
+        thinks = effort != "none"
+    if isinstance(thinking, dict) and thinking.get("type"):
+        thinks = thinking["type"] != "disabled"
+    if thinks is not None:
+        arguments["thinking"] = arguments["enable_thinking"] = thinks
     arguments.update(chat.get("chat_template_kwargs") or ())
     return arguments
 
 
-def _message(message: dict[str, Any], takes_parts: bool) -> dict[str, Any]:
+def _message(
+    message: dict[str, Any], takes_parts: bool, release: Release, media: list[str]
+) -> dict[str, Any]:
     role = message["role"].lower()
-    content = message.get("content")
-    if isinstance(content, list):
-        content = _content(content, as_parts=takes_parts and role != "tool")
+    content = parts = message.get("content")
+    if type(content) is str and (role == "user" or len(message) == 2):
+        return {"role": role, "content": content}
+    thoughts = None
+    if isinstance(parts, list):
+        content = _content(parts, takes_parts, role, media)
+        if role == "assistant" and release is Release.V1_0_1:
+            thoughts = _thoughts(parts)
     result: dict[str, Any] = {"role": role, "content": "" if content is None else content}
+    if thoughts is not None:
+        result["reasoning_content"] = thoughts
     if role == "user" or len(message) == 1 + ("content" in message):
         return result
+    alias = message.get("reasoning")
+    if isinstance(alias, str) and role == "assistant" and release is Release.V1_0_1:
+        result["reasoning_content"] = alias
     for field in _OPTIONAL_FIELDS:
         if message.get(field) is not None:
             result[field] = message[field]
     if message.get("tool_calls") is not None:
         result["tool_calls"] = [_tool_call(call) for call in message["tool_calls"]]
     if message.get("tools") is not None:
-        result["tools"] = [template_tool(tool) for tool in message["tools"]]
+        result["tools"] = [template_tool(tool, release) for tool in message["tools"]]
     return result
 
 
-def _content(parts: list[dict[str, Any]], as_parts: bool) -> str | list[dict[str, str]]:
-    texts = [
-        part["text"] if kind == "text" else media_placeholder(part[kind])
-        for part in parts
-        if (kind := part["type"]) == "text" or kind in _MEDIA_PARTS
-    ]
-    return [{"type": "text", "text": text} for text in texts] if as_parts else " ".join(texts)
+def _content(
+    parts: list[dict[str, Any]], takes_parts: bool, role: str, media: list[str]
+) -> str | list[dict[str, str]]:
+    """Media become text parts that hold a placeholder, which is also added to `media`."""
+    kept = []
+    for part in parts:
+        kind = part["type"]
+        if kind == "text":
+            kept.append({"type": "text", "text": part["text"]})
+        elif kind in _MEDIA_PARTS:
+            source = {"url": part[kind]} if isinstance(part[kind], str) else part[kind]
+            source = {name: value for name, value in source.items() if name != "detail"}
+            media.append(media_placeholder(_MEDIA_PARTS[kind], source))
+            kept.append({"type": "text", "text": media[-1]})
+        elif kind == "tool_reference" and takes_parts:
+            kept.append({"type": kind, "name": part["name"]})
+    if takes_parts and (role != "tool" or any(part["type"] != "text" for part in parts)):
+        return kept
+    return " ".join([part["text"] for part in kept])
+
+
+def _thoughts(parts: list[dict[str, Any]]) -> str | None:
+    found = [part for part in parts if part["type"] in ("thinking", "reasoning")]
+    return "".join(p.get("thinking") or p.get("text") or "" for p in found) if found else None
 
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
@@ -110,7 +161,7 @@ def _find_opening(text: str, messages: list[dict[str, Any]]) -> tuple[int, int] 
     for message in messages:
         content = message["content"]
         if not isinstance(content, str):
-            content = content[-1]["text"] if content else ""
+            content = content[-1].get("text", "") if content else ""
         content = content.strip()
         tail = content[-_TAIL_CHARS:]
         found = text.find(tail, position + len(content) - len(tail))

@@ -1,13 +1,16 @@
-"""One model's way from a request body to token ids and to a key."""
+"""Turns a request body into the token ids that the engine would make, and into a key."""
 
+from collections import Counter
 from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any
 
 from stoker.prompts.blocks import (
+    TOKEN_BYTES,
     Chain,
     Key,
     Partition,
+    depth_of,
     extend,
     opening_at,
     pack,
@@ -15,8 +18,10 @@ from stoker.prompts.blocks import (
     tokens_before,
     tokens_in,
 )
-from stoker.prompts.chat import Rendered, media_placeholder, render_chat
+from stoker.prompts.chat import Rendered, render_chat
+from stoker.prompts.dialect import Dialect
 from stoker.prompts.encoder import Encoder
+from stoker.prompts.media import NOMINAL_TOKENS, PLACEHOLDER, MediaSizes, media_placeholder
 from stoker.prompts.messages_api import chat_from_messages
 from stoker.prompts.responses_api import chat_from_responses
 from stoker.prompts.template import ChatTemplate
@@ -25,9 +30,12 @@ from stoker.wire.apis import UNSALTED, Shape
 #: Used when the model's own template is unknown. It keeps everything that a prefix depends on.
 PLAIN_TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
-    "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}"
+    "{% for turn in messages %}<{{ turn.role }}>"
+    "{% if 'reasoning_content' in turn %}{{ turn.reasoning_content }}{% endif %}{{ turn.content }}"
     "{% if turn.tool_calls %}{{ turn.tool_calls | tojson }}{% endif %}{% endfor %}<assistant>"
 )
+#: How much of a prompt is tokenized when no engine has said what it can take.
+DEFAULT_CONTEXT = 2**20
 _RAW_PROMPT_FIELDS = {Shape.COMPLETION: "prompt", Shape.GENERATE: "text", Shape.EMBEDDING: "input"}
 _MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
 _SEED_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path", *_MEDIA_FIELDS})
@@ -36,24 +44,40 @@ Prompt = Rendered | str | list[int]
 
 
 class Keyer:
-    """Methods raise whatever a malformed body or a template makes them raise."""
+    """Renders, tokenizes and hashes requests as one kind of worker does.
+
+    Methods raise whatever a malformed body or a template makes them raise.
+    """
 
     def __init__(
         self,
         encoder: Encoder,
         template: ChatTemplate | None = None,
         template_arguments: Mapping[str, Any] | None = None,
-        tool_template: ChatTemplate | None = None,
+        dialect: Dialect = Dialect(),  # noqa: B008
+        approximate: frozenset[Shape] = frozenset(),
     ) -> None:
+        """`approximate` names the routes that the engine is known to render in another way."""
         self.encoder = encoder
         self.has_template = template is not None
+        self.dialect = dialect
+        self.approximate = approximate
+        self.media_sizes = MediaSizes()
         self._template = template or ChatTemplate(PLAIN_TEMPLATE, {})
-        self._tool_template = tool_template or self._template
         self._template_arguments = template_arguments or {}
+        self._max_depth = depth_of(DEFAULT_CONTEXT)
+
+    def set_context(self, tokens: int) -> None:
+        """No worker takes a longer prompt, so the rest of one is measured and not tokenized."""
+        self._max_depth = depth_of(tokens)
 
     def is_exact(self, shape: Shape) -> bool:
         """Whether its ids are the engine's, and not a stand-in made from the text."""
-        return self.encoder.has_tokenizer and (self.has_template or shape in _RAW_PROMPT_FIELDS)
+        return (
+            self.encoder.has_tokenizer
+            and (self.has_template or shape in _RAW_PROMPT_FIELDS)
+            and shape not in self.approximate
+        )
 
     def prompts(self, shape: Shape, body: dict[str, Any]) -> list[Prompt]:
         """The request's prompt, or each prompt of its batch."""
@@ -64,27 +88,40 @@ class Keyer:
             body = self.as_chat(shape, body)
         elif body.get("input_ids"):
             return [body["input_ids"]]
-        template = self._tool_template if body.get("tools") else self._template
-        return [render_chat(body, template, self._template_arguments)]
+        return [render_chat(body, self._template, self._template_arguments, self.dialect.release)]
 
     def as_chat(self, shape: Shape, body: dict[str, Any]) -> dict[str, Any]:
         if shape is Shape.CHAT:
             return body
         convert = chat_from_messages if shape is Shape.MESSAGES else chat_from_responses
-        return convert(body, self._template.takes_inline_system)
+        return convert(body, self._template, self.dialect)
+
+    @property
+    def chat_prefix(self) -> bytes:
+        """A multimodal engine tokenizes a rendered chat once more, as if it were a raw prompt.
+
+        So a model whose template and tokenizer both add a begin-of-text token gets two.
+        """
+        return self.encoder.raw_prefix if self.dialect.multimodal else b""
 
     def tokens(self, prompt: Prompt) -> bytes:
-        """The packed ids that the engine makes of a prompt."""
+        """The packed ids that the engine makes of a prompt, with stand-ins for media."""
         encoder = self.encoder
-        if isinstance(prompt, Rendered):
-            return encoder.encode(prompt.text) + encoder.encode(prompt.continued)
         if isinstance(prompt, str):
             return encoder.raw_prefix + encoder.encode(prompt) + encoder.raw_suffix
-        return pack(prompt)
+        if not isinstance(prompt, Rendered):
+            return pack(prompt)
+        ids, start = [self.chat_prefix], 0
+        for medium in PLACEHOLDER.finditer(prompt.text) if prompt.has_media else ():
+            before = prompt.text[start : medium.start()]
+            ids += encoder.encode(before), self._media_ids(medium[0], medium[1])
+            start = medium.end()
+        ids += encoder.encode(prompt.text[start:]), encoder.encode(prompt.continued)
+        return b"".join(ids)
 
     def key(self, shape: Shape, body: dict[str, Any], model: str, adapter: str = "") -> Key:
         """A batch has its first prompt's blocks, and the tokens that the whole of it computes."""
-        seed = _seed(shape, body, model, adapter)
+        seed = self._seed(shape, body, model, adapter)
         first, *others = self.prompts(shape, body)
         key = self._key(seed, first)
         for other in others:
@@ -94,21 +131,70 @@ class Keyer:
             key.tokens += sibling.tokens - tokens_in(shared)
         return key
 
+    def _seed(self, shape: Shape, body: dict[str, Any], model: str, adapter: str) -> Chain:
+        if _SEED_FIELDS.isdisjoint(body):
+            return start_chain(model, adapter)
+        partition = partition_of(shape, body, adapter)
+        if shape is Shape.MESSAGES and self.dialect.is_v1:
+            partition = partition._replace(salt=_first(body.get("cache_salt")))
+        return start_chain(model, *partition)
+
     def _key(self, chain: Chain, prompt: Prompt) -> Key:
-        encoder = self.encoder
+        encoder, max_depth = self.encoder, self._max_depth
         opening = None
         if isinstance(prompt, Rendered):
-            chain, blocks, opening = encoder.walk(chain, prompt.text, prompt.opening)
+            if self.dialect.multimodal:
+                chain = extend(chain, self.chat_prefix)[0]
+            if prompt.has_media:
+                return self._key_with_media(chain, prompt)
+            chain, blocks, opening = encoder.walk(chain, prompt.text, prompt.opening, max_depth)
             if prompt.continued:
-                chain, more, _ = encoder.walk(chain, prompt.continued)
+                chain, more, _ = encoder.walk(chain, prompt.continued, None, max_depth)
                 blocks += more
+            tokens = tokens_before(chain)
         elif isinstance(prompt, str):
-            chain, blocks, _ = encoder.walk(extend(chain, encoder.raw_prefix)[0], prompt)
+            chain = extend(chain, encoder.raw_prefix)[0]
+            chain, blocks, _ = encoder.walk(chain, prompt, None, max_depth)
+            tokens = tokens_before(chain) + len(encoder.raw_suffix) // TOKEN_BYTES
         else:
-            chain, blocks = extend(chain, pack(prompt))
+            chain, blocks = extend(chain, pack(prompt[: tokens_in(max_depth + 1)]))
+            tokens = len(prompt)
         if opening is None and not blocks:
             opening = opening_at(chain)
-        return Key(tokens_before(chain), blocks, opening)
+        elif opening and opening.depth > len(blocks):  # it is past the context
+            opening = None
+        return Key(tokens, blocks, opening)
+
+    def _key_with_media(self, chain: Chain, prompt: Rendered) -> Key:
+        text, max_depth = prompt.text + prompt.continued, self._max_depth
+        blocks: list[int] = []
+        media_tokens: Counter[str] = Counter()
+        opening, start, unkeyed = None, 0, 0
+        for medium in [*PLACEHOLDER.finditer(text), None]:
+            end = medium.start() if medium else len(text)
+            span = None
+            if prompt.opening and start <= prompt.opening[1] <= end:
+                span = max(prompt.opening[0] - start, 0), prompt.opening[1] - start
+            chain, more, found = self.encoder.walk(chain, text[start:end], span, max_depth)
+            blocks += more
+            if found and found.depth <= len(blocks):
+                opening = found
+            if not medium:
+                break
+            media_tokens[medium[1]] += NOMINAL_TOKENS[medium[1]]
+            start = medium.end()
+            if chain[1] > max_depth:
+                unkeyed += NOMINAL_TOKENS[medium[1]]
+            else:
+                chain, more = extend(chain, self._media_ids(medium[0], medium[1]))
+                blocks += more
+        key = Key(tokens_before(chain) + unkeyed, blocks, opening)
+        return self.media_sizes.resized(key, media_tokens) if media_tokens else key
+
+    def _media_ids(self, placeholder: str, kind: str) -> bytes:
+        """The placeholder's own ids, repeated to the nominal length of its kind."""
+        ids, size = self.encoder.encode(placeholder), NOMINAL_TOKENS[kind] * TOKEN_BYTES
+        return (ids * (size // len(ids) + 1))[:size]
 
 
 def partition_of(shape: Shape, body: dict[str, Any], adapter: str) -> Partition:
@@ -118,14 +204,9 @@ def partition_of(shape: Shape, body: dict[str, Any], adapter: str) -> Partition:
         return Partition(adapter)
     extra_key = _first(body.get("extra_key"))
     if shape is Shape.GENERATE:
-        extra_key += "".join(media_placeholder(body[f]) for f in _MEDIA_FIELDS if body.get(f))
+        fields = (field for field in _MEDIA_FIELDS if body.get(field))
+        extra_key += "".join(media_placeholder(f.removesuffix("_data"), body[f]) for f in fields)
     return Partition(adapter, _first(body.get("cache_salt")), extra_key)
-
-
-def _seed(shape: Shape, body: dict[str, Any], model: str, adapter: str) -> Chain:
-    if _SEED_FIELDS.isdisjoint(body):
-        return start_chain(model, adapter)
-    return start_chain(model, *partition_of(shape, body, adapter))
 
 
 def _first(value: Any) -> str:

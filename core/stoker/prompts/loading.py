@@ -10,12 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenizers import CompiledTokenizer, Tokenizer
-
 from stoker.errors import StokerError, first_line
+from stoker.prompts.dialect import Dialect
 from stoker.prompts.encoder import Encoder
+from stoker.prompts.families import Family, begin_token
 from stoker.prompts.keyer import Keyer
 from stoker.prompts.template import ChatTemplate
+from stoker.prompts.tokenizer import TOKENIZER_FILES, read_any_tokenizer
+from stoker.prompts.tokenizer import read_tokenizer as read_tokenizer
 from stoker.runtime.files import read_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -24,56 +26,66 @@ _OPTIONAL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "config.json",
 )
 
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
-    """With the defaults, nothing is known of the model, and its keyer hashes text."""
+    """A model's tokenizer and chat templates. With none of them, its keyer hashes plain text."""
 
     name: str = ""
     encoder: Encoder = field(default_factory=lambda: Encoder(None))
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     templates: Mapping[str, str] = field(default_factory=dict)
+    family: Family = field(default_factory=Family)
 
     def keyer(
-        self, template_file: Path | None = None, arguments: Mapping[str, Any] | None = None
+        self,
+        template_file: Path | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        dialect: Dialect = Dialect(),  # noqa: B008
     ) -> Keyer:
-        sources = self.templates
         if template_file is not None:
             # The engine makes the same two changes to a template that it is given by flag.
-            sources = {"default": read_text(template_file).strip("\n").replace("\\n", "\n")}
+            source: str | None = read_text(template_file).strip("\n").replace("\\n", "\n")
+        else:
+            first = next(iter(self.templates.values()), None)
+            source = self.templates.get(dialect.template_name or "", first)
+        dialect = self.family.complete(dialect, has_template=source is not None)
+        template = None
         try:
-            default, for_tools = (
-                ChatTemplate(sources[name], self.special_tokens) if name in sources else None
-                for name in ("default", "tool_use")
-            )
+            if source is not None and not dialect.renders_in_code:
+                template = ChatTemplate(source, self.special_tokens, self.family.sorts_tools)
         except StokerError as error:
             raise StokerError(f"{template_file or self.name}: {error}") from None
-        return Keyer(self.encoder, default, arguments, for_tools)
+        approximate = self.family.approximate_routes(dialect)
+        return Keyer(self.encoder, template, arguments, dialect, approximate)
 
 
 def load_model_files(name: str, revision: str | None = None) -> ModelFiles:
     """This blocks, and may download."""
     folder = find_tokenizer(name, revision)
-    encoder = Encoder(read_tokenizer(folder))
-    # Parsing a tokenizer frees more memory than it keeps, and glibc would hold on to it.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
     config = _object(folder / "special_tokens_map.json") | _object(folder / "tokenizer_config.json")
     special_tokens = {
         role: token["content"] if isinstance(token, dict) else token
         for role, token in config.items()
         if role.endswith("_token") and isinstance(token, str | dict)
     }
-    return ModelFiles(name, encoder, special_tokens, _template_sources(folder, config))
+    encoder = Encoder(read_any_tokenizer(folder, config), begin_token(config, special_tokens))
+    # Parsing a tokenizer frees more memory than it keeps, and glibc would hold on to it.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    code = folder / "tokenization_kimi.py"
+    family = Family.of(_object(folder / "config.json"), read_text(code) if code.exists() else "")
+    return ModelFiles(name, encoder, special_tokens, _template_sources(folder, config), family)
 
 
 def find_tokenizer(name: str, revision: str | None = None) -> Path:
-    """The folder that holds `tokenizer.json`."""
+    """The folder that holds `tokenizer.json`, or `tiktoken.model`."""
     path = Path(name).expanduser()
     if path.exists():
-        return path.parent if path.name == "tokenizer.json" else path
+        return path.parent if path.name in TOKENIZER_FILES else path
     if not _HUB_ID.fullmatch(name):
         raise StokerError(f"cannot read the tokenizer {name}: no such folder")
     try:
@@ -100,20 +112,17 @@ def _download(name: str, revision: str | None) -> Path:
                 fetch(file)
     except LocalEntryNotFoundError:
         # The Hub is out of reach. The tokenizer is fetched last, so a cache with it has the rest.
-        with suppress(LocalEntryNotFoundError):
-            return Path(fetch("tokenizer.json", local_files_only=True)).parent
+        for file in TOKENIZER_FILES:
+            with suppress(LocalEntryNotFoundError):
+                return Path(fetch(file, local_files_only=True)).parent
         raise
-    return Path(fetch("tokenizer.json")).parent
-
-
-def read_tokenizer(folder: Path) -> CompiledTokenizer:
-    source = read_text(folder / "tokenizer.json")
     try:
-        tokenizer = Tokenizer.from_str(source)
-        tokenizer.padding = tokenizer.truncation = None
-        return tokenizer.compile()
-    except Exception as error:
-        raise StokerError(f"{folder}/tokenizer.json is not valid: {first_line(error)}") from None
+        return Path(fetch("tokenizer.json")).parent
+    except RemoteEntryNotFoundError:
+        with suppress(RemoteEntryNotFoundError):
+            fetch("tokenization_kimi.py")
+            return Path(fetch("tiktoken.model")).parent
+        raise
 
 
 def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:

@@ -65,8 +65,19 @@ def _loops_over_content(tree: nodes.Template) -> bool:
     return False
 
 
+def _reads_reasoning(tree: nodes.Template) -> bool:
+    names = [node.attr for node in tree.find_all(nodes.Getattr)]
+    names += [node.value for node in tree.find_all(nodes.Const)]
+    return "reasoning_content" in names
+
+
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    """A compiled Jinja chat template, and what the engine concludes from its source."""
+
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], sorts_tools: bool = False
+    ) -> None:
+        self._sorts_tools = sorts_tools
         sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )
@@ -85,6 +96,8 @@ class ChatTemplate:
             self.takes_parts = _loops_over_content(tree) or any(
                 word in source for word in ("image", "audio", "video", "vision")
             )
+            #: Whether it looks at an assistant message's `reasoning_content`.
+            self.reads_reasoning = _reads_reasoning(tree)
             self._template = sandbox.from_string(tree)
         except (jinja2.TemplateError, RecursionError) as error:
             raise StokerError(f"the chat template is not valid: {first_line(error)}") from None
@@ -94,6 +107,8 @@ class ChatTemplate:
     def render(
         self, messages: list[dict[str, Any]], tools: list[Any] | None, arguments: Mapping[str, Any]
     ) -> str:
+        if self._sorts_tools and tools:
+            tools = json.loads(json.dumps(tools, sort_keys=True))
         names = {**arguments, **self._names, "messages": messages, "tools": tools}
         if "documents" in arguments:
             names["documents"] = arguments["documents"]

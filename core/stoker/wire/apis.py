@@ -9,6 +9,8 @@ from stoker.errors import StokerError
 
 
 class Shape(StrEnum):
+    """The format of a request and of its answer. Several routes can share one."""
+
     CHAT = "chat"
     COMPLETION = "completion"
     RESPONSES = "responses"
@@ -17,12 +19,14 @@ class Shape(StrEnum):
     EMBEDDING = "embedding"
 
 
-#: The engine drops `cache_salt` and `extra_key` from these.
+#: SGLang 0.5.23 drops `cache_salt` and `extra_key` from these. 1.0.1 takes a salt on Messages.
 UNSALTED = (Shape.MESSAGES, Shape.EMBEDDING)
 
 
 @dataclass(frozen=True, slots=True)
 class Api:
+    """One inference route of the engine."""
+
     path: str
     shape: Shape
     #: The body field that names a request, so that it can be aborted.
@@ -43,7 +47,7 @@ COUNT_TOKENS = Api("/v1/messages/count_tokens", Shape.MESSAGES, id_field=None, c
 GENERATE = Api("/generate", Shape.GENERATE)
 EMBEDDINGS = Api("/v1/embeddings", Shape.EMBEDDING)
 APIS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, GENERATE, EMBEDDINGS)
-_WIDEST = 4096
+_MAX_SEQUENCES = 4096
 _PROMPT_FIELDS = {
     "prompt": COMPLETIONS,
     "input": RESPONSES,
@@ -103,7 +107,7 @@ def width_of(shape: Shape, body: dict[str, Any]) -> int:
             width = max(int(float(samples)), 1)
     if type(prompts) is list and prompts and type(prompts[0]) is not int:
         width *= len(prompts)
-    return min(width, _WIDEST)
+    return min(width, _MAX_SEQUENCES)
 
 
 def answer_limit(shape: Shape, body: dict[str, Any]) -> int | None:

@@ -10,7 +10,7 @@ IS_BUSY = re.compile("queue is full|aborted by a higher priority|waiting timeout
 
 
 class KvEventsInfo(msgspec.Struct, frozen=True):
-    """Rank r publishes on the base port plus r."""
+    """Where a worker publishes its KV events. Rank r uses the base port plus r."""
 
     endpoint_port_base: int
     replay_endpoint_port_base: int | None = None
@@ -18,6 +18,8 @@ class KvEventsInfo(msgspec.Struct, frozen=True):
 
 
 class ServerInfo(msgspec.Struct, frozen=True):
+    """A worker's version and flags, from `/server_info`."""
+
     served_model_name: str
     model_path: str = ""
     tokenizer_path: str | None = None
@@ -29,10 +31,14 @@ class ServerInfo(msgspec.Struct, frozen=True):
     attn_dp_size: int = 1
     page_size: int | None = None
     max_total_num_tokens: int | None = None
+    max_req_input_len: int | None = None
     enable_cache_report: bool = False
     is_embedding: bool = False
     disable_radix_cache: bool = False
     tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    enable_multimodal: bool | None = None
+    hf_chat_template_name: str | None = None
     enable_priority_scheduling: bool = False
     schedule_low_priority_values_first: bool = False
     incremental_streaming_output: bool = False
@@ -74,4 +80,6 @@ class RankLoad(msgspec.Struct, frozen=True):
 
 
 class Loads(msgspec.Struct, frozen=True):
+    """The answer of `/v1/loads`."""
+
     loads: list[RankLoad]

@@ -1,6 +1,7 @@
 """Downloads, from a stand-in for a Hub mirror that serves files and has no listings."""
 
 import threading
+from base64 import b64encode
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -93,3 +94,13 @@ def test_a_repository_without_a_tokenizer_is_named(hub):
     del hub.files["tokenizer.json"]
     with pytest.raises(StokerError, match=f"{NAME}.*404"):
         load_model_files(NAME)
+
+
+def test_a_repository_with_only_a_tiktoken_file_loads_and_then_serves_offline(hub, monkeypatch):
+    del hub.files["tokenizer.json"]
+    lines = (b"%b %d\n" % (b64encode(bytes([byte])), byte) for byte in range(256))
+    hub.files |= {"tiktoken.model": b"".join(lines), "tokenization_kimi.py": b"# not run"}
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        files = load_model_files(NAME)
+        assert files.encoder.decode([104, 105]) == "hi" and files.templates == {"default": TEMPLATE}

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from stoker.errors import StokerError
 from stoker.prompts.blocks import TOKEN_BYTES, depth_of, extend, pack, start_chain, tokens_in
 from stoker.prompts.encoder import Encoder
-from stoker.prompts.loading import ModelFiles, load_model_files, read_tokenizer
+from stoker.prompts.loading import ModelFiles, load_model_files
 from stoker.prompts.template import ChatTemplate
+from stoker.prompts.tokenizer import read_tokenizer
 from stoker.wire.apis import Shape
 from tests.support import MODEL, chat, request_for, text
 
@@ -111,7 +112,7 @@ def test_an_image_counts_as_its_content(keyer):
         return keyer.key(Shape.CHAT, chat(parts), MODEL)
 
     assert with_image("data:a") == with_image("data:a") != with_image("data:b")
-    assert with_image("data:" + "a" * 10**6).tokens < 100
+    assert with_image("data:" + "a" * 10**6).tokens < 2000
 
 
 @pytest.mark.parametrize(
