@@ -7,36 +7,12 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from stoker.errors import first_line
+from stoker.runtime import yaml_text
 from stoker.runtime.files import read_text
 from stoker.schemas.text import SchemaError, check_document, parse
 
 _MODEL = re.compile(r"[\w.]+:[\w.]+")
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2's plain values. In 1.1, `no` is false, `1e3` is text and `2024-01-01` is a date."""
-
-    yaml_implicit_resolvers = {}  # noqa: RUF012
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [str(key.value) for key, _ in node.value]
-        if len(set(names)) < len(names):
-            raise SchemaError(f"a key appears twice in the map at line {node.start_mark.line + 1}")
-        self.flatten_mapping(node)
-        return {str(key.value): self.construct_object(value, deep) for key, value in node.value}
-
-
-for _tag, _form in {
-    "null": "~|null|Null|NULL|",
-    "bool": "true|True|TRUE|false|False|FALSE",
-    "int": "[-+]?(0|[1-9][0-9]*)",
-    "float": r"[-+]?([0-9]*\.[0-9]+([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
-    "merge": "<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_form})$"), None)
 
 
 def load(source: str | Path) -> Any:
@@ -71,9 +47,9 @@ def _documents(text: str, is_yaml: bool) -> list[Any]:
     if not is_yaml and text.lstrip()[:1] == "{":
         return [parse(text)]
     try:
-        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise SchemaError(f"not valid YAML: {' '.join(str(error).split())}") from None
+        documents = yaml_text.documents(text)
+    except yaml_text.YamlError as error:
+        raise SchemaError(str(error)) from None
     for document in documents:
         check_document(document)
     return documents

@@ -94,7 +94,7 @@ class DeclarationReader:
         return declarations
 
     async def _screen(self, kind: Kind, text: str) -> Version | str:
-        text = trimmed(kind, text.lstrip("\ufeff"))
+        text = trimmed(kind, text)
         try:
             self._registry.check_size(len(text))
             if kind in (Kind.JSON, Kind.PREFIX):
