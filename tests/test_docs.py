@@ -74,6 +74,7 @@ async def test_the_commands_and_the_code_run_against_a_deployment(bed, tmp_path,
     invoice = {"vendor": "Acme", "total": 6}
     files = {
         "invoice.json": {"type": "object"},
+        "keys.yaml": {"tenants": {"search": {"keys": ["sk-search-7f3a"]}}},
         "clerk.json": {"messages": [{"role": "system", "content": text(1)}]},
         **{name: chat(text(name)) for name in ("a.json", "b.json", "requests.jsonl")},
     }

@@ -26,6 +26,7 @@ def register(add: Callable[..., Parser]) -> None:
     flag("--api-key", metavar="KEY", help="for --worker-urls")
     several("--tokenizer-path", metavar="[MODEL=]PATH", help="as the router would get it")
     several("--chat-template", metavar="[MODEL=]FILE", help="as the router would get it")
+    flag("--keys-file", metavar="FILE", help="check this file; with no URL, nothing else")
     flag("--json", action="store_true", help="print JSON, errors included")
 
     about = "show where two requests part, or rank what breaks prefixes in a log"

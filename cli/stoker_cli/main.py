@@ -26,6 +26,8 @@ def build_parser() -> Parser:
 
 def run(words: Sequence[str]) -> int:
     parser = build_parser()
+    # A script or a list with Windows line endings leaves one on the last word of each line.
+    words = [word.rstrip("\r\n") for word in words if word not in ("\r", "\r\n")]
     try:
         arguments = parser.parse_args(words)
         if more := arguments.parser.words_from_environment(words):

@@ -21,6 +21,10 @@ WORKER = ["--worker-urls", "http://127.0.0.1:1"]
         (["router", *WORKER, "--port", "70000"], "from 0 to 65535"),
         (["router", *WORKER, "--policy", "best"], "round_robin"),
         (["router", "--worker-urls", "localhost:30000"], "http://HOST:PORT"),
+        (["router", "--worker-urls", "http://a:1\r\nhttp://b:2"], "http://HOST:PORT"),
+        (["router", "--worker-urls", "http://a:1/ http://b:2/"], "http://HOST:PORT"),
+        (["router", "--worker-urls", "http://a:1/,http://b:2/"], "http://HOST:PORT"),
+        (["router", *WORKER, "--client-key", "$(CLIENT_KEY)"], "not filled in"),
         (["tokenize", "--tokenizer-path", "/absent", "-"], "no such folder"),
         (["bench", "compare", "--contenders", "nginx"], "nginx"),
         (["bench", "compare", "--url", "http://127.0.0.1:1"], "--rate"),
@@ -30,6 +34,20 @@ def test_a_mistake_gives_one_line_that_names_it(words, cause, capsys):
     assert run(words) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_a_windows_line_ending_is_no_part_of_a_flag(monkeypatch):
+    monkeypatch.setattr("stoker_router.serve.serve", (served := []).append)
+    words = ["--worker-urls", "http://a:1/", "http://b:2", "--api-key", "k", "--disable-queue"]
+    assert run(["router", *words]) == run(["router", *(f"{w}\r" for w in words), "\r"]) == 0
+    assert served[0] == served[1]
+
+
+@pytest.mark.parametrize("ending", ["\r", "/\r\n", " ", "\t"])
+async def test_a_worker_url_is_served_without_the_space_after_it(bed, ending):
+    (replica,) = await bed.replicas()
+    reply = await (await bed.router([replica.url + ending])).post(chat())
+    assert (reply.status, reply.replica) == (200, replica.url)
 
 
 def test_variables_stand_for_flags_but_a_service_link_does_not(monkeypatch):

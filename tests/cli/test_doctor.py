@@ -99,3 +99,17 @@ def test_a_gpu_hosts_driver_and_runtime_are_checked(tmp_path, monkeypatch, progr
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     assert [check.level for check in check_host(tmp_path)] == levels
+
+
+async def test_a_keys_file_is_checked_without_a_router(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("stoker_cli.doctor.command.call_admin", pytest.fail)
+
+    def check(text):
+        (file := tmp_path / "keys.yaml").write_text(text)
+        return run(["doctor", "--keys-file", str(file)]), capsys.readouterr().out
+
+    sound = "tenants:\n  a:\n    keys: [sk-1, sk-2]\n"
+    status, output = await asyncio.to_thread(check, sound)
+    assert status == 0 and "has 2 keys of 1 tenant." in output
+    status, output = await asyncio.to_thread(check, f"{sound}    tokens_per_month: 5\n")
+    assert status == 1 and "line 4: tenant a has the unknown field 'tokens_per_month'" in output

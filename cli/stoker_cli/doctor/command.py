@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 from argparse import Namespace
+from pathlib import Path
 
 from stoker.errors import StokerError
 from stoker.runtime.checks import Check, Level
@@ -19,14 +21,14 @@ _STYLES = {Level.OK: "green", Level.WARNING: "yellow", Level.ERROR: "red"}
 def run(arguments: Namespace) -> int:
     check_keys(arguments.api_key, *arguments.client_key or ())
     checks = []
-    if arguments.url or not (arguments.worker_urls or arguments.base_url):
-        checks += _through_the_router((arguments.url or _DEFAULT_URL).rstrip("/"))
-    if arguments.worker_urls:
-        checks += asyncio.run(_directly(arguments))
-    if arguments.base_url:
-        key = (arguments.client_key or [arguments.api_key])[0]
-        checks.append(check_ingress(arguments.base_url, key))
-    checks += check_host()
+    if arguments.keys_file:
+        from stoker_cli.doctor.keys import check_keys_file
+
+        checks.append(check_keys_file(Path(arguments.keys_file)))
+    # Beside a router, its own variable names the file, and the deployment is meant too.
+    is_flag = arguments.keys_file not in (None, os.environ.get("STOKER_KEYS_FILE"))
+    if not is_flag or arguments.url or arguments.worker_urls or arguments.base_url:
+        checks += _of_the_deployment(arguments)
     if arguments.json:
         print(json.dumps({"checks": [check._asdict() for check in checks]}))
     else:
@@ -36,6 +38,18 @@ def run(arguments: Namespace) -> int:
             if fix:
                 terminal.say(f"{'':8}{fix}")
     return int(any(check.level is Level.ERROR for check in checks))
+
+
+def _of_the_deployment(arguments: Namespace) -> list[Check]:
+    checks = []
+    if arguments.url or not (arguments.worker_urls or arguments.base_url):
+        checks += _through_the_router((arguments.url or _DEFAULT_URL).rstrip("/"))
+    if arguments.worker_urls:
+        checks += asyncio.run(_directly(arguments))
+    if arguments.base_url:
+        key = (arguments.client_key or [arguments.api_key])[0]
+        checks.append(check_ingress(arguments.base_url, key))
+    return checks + check_host()
 
 
 def _through_the_router(url: str) -> list[Check]:

@@ -12,10 +12,47 @@ from typing import Any, TextIO
 
 from stoker.errors import StokerError, first_line
 
+#: Twice the largest request body that a router takes by default.
+MAX_CHARACTERS = 128 * 2**20
+
+
+def read_text(path: Path, most_characters: int = 2 * MAX_CHARACTERS) -> str:
+    """`-` is standard input. The default limit is the size of the largest import."""
+    with _opened(path) as file:
+        if len(text := file.read(most_characters + 1)) > most_characters:
+            raise StokerError(f"{path} is longer than {most_characters:,} characters")
+        return _without_marks(text)
+
+
+def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each object with its line number."""
+    with _opened(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+            where = f"{path}, line {number}"
+            if len(line) > MAX_CHARACTERS:
+                raise StokerError(f"{where} is longer than {MAX_CHARACTERS:,} characters")
+            if not (line := _without_marks(line).strip()):
+                continue
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", None) or first_line(error)
+                raise StokerError(
+                    f"{where}: {reason}; expected one JSON object on each line"
+                ) from None
+            if not isinstance(row, dict):
+                raise StokerError(f"{where}: expected a JSON object")
+            yield number, row
+
+
+def _without_marks(text: str) -> str:
+    """Files that were joined with `cat` keep a byte-order mark in front of each part."""
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n")
+
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8, -16 or -32 text, gzipped or not, with any line ending. `-` is stdin."""
+def _opened(path: Path) -> Iterator[TextIO]:
+    """Open UTF-8, -16 or -32 text, gzipped or not, with any line ending."""
     try:
         with (
             open(sys.stdin.fileno(), "rb", closefd=False)
@@ -30,27 +67,3 @@ def open_text(path: Path) -> Iterator[TextIO]:
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or first_line(error)
         raise StokerError(f"cannot read {path}: {reason}") from None
-
-
-def read_text(path: Path) -> str:
-    with open_text(path) as text:
-        return text.read()
-
-
-def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield each object with its line number."""
-    with open_text(path) as text:
-        for number, line in enumerate(text, 1):
-            # Files joined with `cat` keep a byte-order mark in front of each part.
-            if not (line := line.lstrip("\ufeff").strip()):
-                continue
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", None) or first_line(error)
-                raise StokerError(
-                    f"{path}, line {number}: {reason}; expected one JSON object on each line"
-                ) from None
-            if not isinstance(row, dict):
-                raise StokerError(f"{path}, line {number}: expected a JSON object")
-            yield number, row

@@ -1,150 +1,144 @@
-"""The file behind `--keys-file`. No error here quotes a key."""
+"""The file behind `--keys-file`. An error names its line, and never quotes a key."""
 
 import re
-from hashlib import sha256
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from yaml import MappingNode, Node, SequenceNode
 
 from stoker.errors import StokerError
+from stoker.runtime import yaml_text
+from stoker.runtime.files import read_text
+from stoker.runtime.settings import UNFILLED
+from stoker.runtime.yaml_text import error_at
+from stoker_router.tenancy.key_list import digests_in
+from stoker_router.tenancy.keys import digest_of
 
 FORMAT = 1
 MAX_CHARACTERS = 2**20
-_MOST_DEPTH = 8
 _NAME = re.compile(r"[A-Za-z0-9][\w.@-]{0,62}", re.ASCII)
-_DIGEST = re.compile(r"sha256:(.*)", re.IGNORECASE)
-_IS_YAML = re.compile(r"^[ \t]*(?:[{\[]|- |[^#\s].*:(?:\s|$))", re.MULTILINE)
+_LAYOUT = "expected `tenants:` with a mapping of names, or one key on each line"
 
 Limit = Annotated[float, Field(ge=1, le=1e15)]
 
 
 class Entry(BaseModel):
-    """One tenant."""
+    """One tenant's settings, as the keys file gives them."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     keys: list[str]
     weight: float = Field(default=1, ge=0.01, le=10_000)
     priority: int = Field(default=0, ge=-1000, le=1000)
+    #: None allows them all.
     models: list[str] | None = None
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
     isolated: bool | None = None
 
-
-def digest_of(key: str) -> bytes:
-    """A key may be given by its digest, so that the file holds no secret."""
-    if not re.fullmatch(r"[!-~]+", key):
-        raise StokerError("a key must be printable ASCII, with no spaces")
-    if not (given := _DIGEST.fullmatch(key)):
-        return sha256(key.encode()).digest()
-    if not re.fullmatch(r"[0-9a-fA-F]{64}", given[1]):
-        raise StokerError("sha256: must be followed by 64 hex digits")
-    return bytes.fromhex(given[1])
+    @field_validator("models")
+    @classmethod
+    def _are_names(cls, models: list[str] | None) -> list[str] | None:
+        if models is None or "*" in models or [name.lower() for name in models] == ["all"]:
+            return None
+        if any(re.search("[*,]", name) or UNFILLED.fullmatch(name[:100]) for name in models):
+            raise ValueError('give a list of whole names, or "*" for all')
+        return models
 
 
-def parse(text: str) -> dict[bytes, tuple[str | None, Entry]]:
-    """Each key's digest, with its tenant. A bare key is a tenant without a name."""
-    if len(text) > MAX_CHARACTERS:
-        raise StokerError(f"it is longer than {MAX_CHARACTERS:,} characters")
-    if not _IS_YAML.search(text):
-        return _bare_keys(text)
-    found: dict[bytes, tuple[str | None, Entry]] = {}
-    for name, entry in _tenants(_load(text)).items():
-        for key in entry.keys:
+#: Each key's digest, with its tenant's name and settings. A bare key has no name.
+Keys = dict[bytes, tuple[str | None, Entry]]
+
+
+def read(path: Path) -> str:
+    return read_text(path, MAX_CHARACTERS)
+
+
+def parse(text: str) -> Keys:
+    # YAML has no use for tabs, and JSON is often indented with them.
+    if not yaml_text.opens_a_collection(text := text.expandtabs(2)):
+        return dict.fromkeys(digests_in(text), (None, Entry(keys=[])))
+    found: Keys = {}
+    for name_node, node in _tenants(text):
+        if not _NAME.fullmatch(name := name_node.value):
+            raise error_at(name_node, "a tenant's name is up to 63 letters, digits and _ . @ -")
+        entry, key_nodes = _entry(name, node)
+        for key in key_nodes:
             try:
-                owner, _ = found.setdefault(digest_of(key.strip()), (name, entry))
+                owner, _ = found.setdefault(digest_of(key.value.strip()), (name, entry))
             except StokerError as error:
-                raise StokerError(f"tenant {name}: {error}") from None
+                raise error_at(key, f"tenant {name}: {error}") from None
             if owner != name:
-                raise StokerError(f"the tenants {owner} and {name} have the same key")
+                raise error_at(key, f"the tenants {owner} and {name} have the same key")
     return found
 
 
-def _bare_keys(text: str) -> dict[bytes, tuple[str | None, Entry]]:
-    found: dict[bytes, tuple[str | None, Entry]] = {}
-    for number, line in enumerate(text.split("\n"), 1):
-        if key := re.sub(r"(^|\s)#.*", "", line.lstrip("\ufeff")).strip():
-            try:
-                found[digest_of(key)] = None, Entry(keys=[])
-            except StokerError as error:
-                raise StokerError(f"line {number}: {error}") from None
-    if not found:
-        raise StokerError("it holds no key; to let nobody in, write `tenants: {}`")
-    return found
+def _tenants(text: str) -> list[tuple[Node, Node]]:
+    document, *others = yaml_text.nodes(text)
+    if others:
+        raise error_at(others[0], "a second YAML document begins, and only one is read")
+    top = _fields(document, _LAYOUT)
+    if "format" in top and _value((version := top.pop("format"))[1]) != str(FORMAT):
+        raise error_at(version[0], f"this release reads only `format: {FORMAT}`")
+    _check_names(top, ["format", "tenants"], f"{_LAYOUT}; the top")
+    _, tenants = top.get("tenants", (None, None))
+    if not isinstance(tenants, MappingNode):
+        raise error_at(tenants or document, _LAYOUT)
+    return list(tenants.value)
 
 
-def _load(text: str) -> Any:
-    """Every value is read as text, so that a key such as 0123 stays what it is."""
-    try:
-        # YAML has no use for tabs, and JSON is often indented with them.
-        events = yaml.parse(text.expandtabs(2), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-        return _built(events)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise StokerError(f"not valid YAML{f' at line {mark.line + 1}' if mark else ''}") from None
-
-
-def _built(events: Any) -> Any:
-    """Unlike a loader, this refuses a name that is given twice, and stops early on deep nesting."""
-    stack: list[list[Any]] = [[]]
-    for event in events:
-        line = event.start_mark.line + 1
-        if isinstance(event, yaml.AliasEvent):
-            raise StokerError(f"line {line}: aliases are not supported; quote a leading *")
-        if isinstance(event, yaml.ScalarEvent):
-            # A value that was left empty is a mistake, and must not mean "no limit".
-            is_null = not event.style and event.value.lower() in ("~", "null")
-            stack[-1].append(None if is_null else event.value)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            if len(stack) > _MOST_DEPTH:
-                raise StokerError(f"line {line}: it nests too deeply")
-            stack.append([])
-        elif isinstance(event, yaml.SequenceEndEvent):
-            stack[-2].append(stack.pop())
-        elif isinstance(event, yaml.MappingEndEvent):
-            items = stack.pop()
-            names = [str(name) for name in items[::2]]
-            if len(set(names)) < len(names):
-                raise StokerError(f"the mapping that ends at line {line} has one name twice")
-            stack[-1].append(dict(zip(names, items[1::2], strict=True)))
-    documents = [document for document in stack[0] if document not in (None, "")]
-    if len(documents) > 1:
-        raise StokerError("it holds several YAML documents")
-    return documents[0] if documents else None
-
-
-def _tenants(document: Any) -> dict[str, Entry]:
-    top = _fields(document, "the top")
-    if top.pop("format", str(FORMAT)) != str(FORMAT):
-        raise StokerError(f"this release reads only `format: {FORMAT}`")
-    if top.keys() != {"tenants"} or not isinstance(top["tenants"], dict):
-        raise StokerError("expected `tenants:` with a mapping of names, or one key on each line")
-    return {name: _entry(name, given) for name, given in top["tenants"].items()}
-
-
-def _entry(name: str, given: Any) -> Entry:
-    if not _NAME.fullmatch(name):
-        raise StokerError("a tenant's name is up to 63 letters, digits and _ . @ -")
-    fields = _fields(given, f"tenant {name}")
+def _entry(name: str, node: Node) -> tuple[Entry, list[Node]]:
+    """Returns the nodes of its keys too, for their lines."""
+    # In a file that maps keys to names, the name here would be a key.
+    fields = _fields(node, "a tenant must be a mapping, such as {keys: [...]}")
+    _check_names(fields, list(Entry.model_fields), f"tenant {name}")
+    values = {field: _value(value) for field, (_, value) in fields.items()}
     for field in ("keys", "models"):
-        if isinstance(fields.get(field), str) and fields[field]:
-            fields[field] = [fields[field]]
+        if isinstance(values.get(field), str) and values[field]:
+            values[field] = [values[field]]
     try:
-        return Entry.model_validate(fields)
+        entry = Entry.model_validate(values)
     except ValidationError as error:
-        first = error.errors()[-1]
-        if first["type"] == "extra_forbidden":
-            known = ", ".join(Entry.model_fields)
-            raise StokerError(f"tenant {name} has an unknown field; known: {known}") from None
-        raise StokerError(f"tenant {name}: {first['loc'][0]}: {first['msg']}") from None
+        field, problem = str((last := error.errors()[-1])["loc"][0]), last["msg"]
+        place = fields[field][0] if field in fields else node
+        raise error_at(place, f"tenant {name}: {field}: {problem}") from None
+    _, keys = fields["keys"]
+    return entry, keys.value if isinstance(keys, SequenceNode) else [keys]
 
 
-def _fields(given: Any, where: str) -> dict[str, Any]:
-    if not isinstance(given, dict):
-        raise StokerError(f"{where} must be a mapping")
-    fields = {name.lower(): value for name, value in given.items()}
-    if len(fields) < len(given):
-        raise StokerError(f"{where} has one field twice")
+def _fields(node: Node, otherwise: str) -> dict[str, tuple[Node, Node]]:
+    """A mapping's names and values, by their names in lower case."""
+    if not isinstance(node, MappingNode):
+        raise error_at(node, otherwise)
+    fields = {name.value.lower(): (name, value) for name, value in node.value}
+    if len(fields) < len(node.value):
+        raise error_at(node, "this mapping has one name twice")
     return fields
+
+
+def _check_names(fields: dict[str, tuple[Node, Node]], known: list[str], owner: str) -> None:
+    for field, (place, value) in fields.items():
+        if field not in known:
+            # A misplaced key also reads as a field, so only what looks like a field is quoted.
+            is_among_fields = fields.keys() & known and value.value != ""
+            is_word = (
+                is_among_fields and re.fullmatch("[a-z_-]{1,24}", field) and field[:3] != "sk-"
+            )
+            is_near = get_close_matches(field[:64], known, cutoff=0.7)
+            named = f"the unknown field {field!r}" if is_word or is_near else "an unknown field"
+            raise error_at(place, f"{owner} has {named}; known: {', '.join(known)}")
+
+
+def _value(node: Node) -> Any:
+    """Values stay text, so that a key such as 0123 is what it says."""
+    if not node.tag.startswith("tag:yaml.org,"):
+        raise error_at(node, "tags are not supported; quote a leading !")
+    if isinstance(node, SequenceNode):
+        return [_value(item) for item in node.value]
+    if isinstance(node, MappingNode):
+        return {}  # no field takes one
+    # A value that was left empty is a mistake, and must not mean "no limit".
+    is_null = not getattr(node, "style", None) and node.value.lower() in ("~", "null")
+    return None if is_null else node.value

@@ -9,20 +9,22 @@ from pathlib import Path
 from time import monotonic
 
 from stoker.errors import StokerError
-from stoker.runtime.files import open_text
 from stoker.scheduling.bucket import Bucket
 from stoker.scheduling.demand import TenantShare
 from stoker_router.http.errors import RouterError
 from stoker_router.metrics import OTHER, Metrics
 from stoker_router.settings import Settings
 from stoker_router.tenancy import keys_file
-from stoker_router.tenancy.keys_file import Entry
+from stoker_router.tenancy.keys_file import Entry, Keys
 from stoker_router.tenancy.tenant import Tenant
 
 log = logging.getLogger(__name__)
 
-MOST_STRANGERS = 256
-_STRANGER_SECONDS = 600
+#: Without keys: how many bearer tokens get a turn of their own in the queue. Each costs memory and
+#: metric series, and anyone can make up new ones.
+MAX_ANONYMOUS = 256
+#: After this long without a request, an anonymous tenant gives its place to a new one.
+_ANONYMOUS_IDLE_SECONDS = 600
 _CHALLENGE = b"www-authenticate: Bearer\r\n"
 _DEFAULTS = Entry(keys=[])
 
@@ -34,7 +36,10 @@ def offered_keys(headers: Mapping[bytes, bytes]) -> list[bytes]:
 
 
 class Tenants:
-    """Keys are looked up by digest, so the time taken tells nothing about any key."""
+    """Finds the tenant of each request, and follows changes to the keys file.
+
+    Keys are looked up by digest, so the time taken tells nothing about any key.
+    """
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._settings = settings
@@ -42,16 +47,16 @@ class Tenants:
         self._by_digest: dict[bytes, Tenant] = {}
         self._limited: dict[str, Tenant] = {}
         #: Without keys: the callers that have a turn of their own in the queue, and their last use.
-        self._strangers: OrderedDict[bytes, tuple[Tenant, float]] = OrderedDict()
-        self._nobody = self._tenant("", "(no key)")
+        self._anonymous: OrderedDict[bytes, tuple[Tenant, float]] = OrderedDict()
+        self._keyless = self._tenant("", "(no key)")
         self._text = self._read() if settings.keys_file else None
-        self._take(self._parsed(self._text) if self._text is not None else {})
+        self._apply(self._parsed(self._text) if self._text is not None else {})
         metrics.keys_file_ok.set(1)
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Tenant:
         keys = offered_keys(headers)
         if not self._settings.has_keys:
-            return self._stranger(sha256(keys[0]).digest()) if keys else self._nobody
+            return self._anonymous_tenant(sha256(keys[0]).digest()) if keys else self._keyless
         for key in keys:
             if tenant := self._by_digest.get(sha256(key).digest()):
                 return tenant
@@ -92,7 +97,7 @@ class Tenants:
         try:
             if isinstance(content, tuple):
                 raise StokerError(*content)
-            self._take(entries := await asyncio.to_thread(self._parsed, content))
+            self._apply(entries := await asyncio.to_thread(self._parsed, content))
         except StokerError as error:
             log.warning("the keys stay as they were: %s", error)
             return False
@@ -100,16 +105,15 @@ class Tenants:
         return True
 
     def _read(self) -> str:
-        with open_text(Path(self._settings.keys_file or "")) as file:
-            return file.read(keys_file.MAX_CHARACTERS + 1)
+        return keys_file.read(Path(self._settings.keys_file or ""))
 
-    def _parsed(self, text: str) -> dict[bytes, tuple[str | None, Entry]]:
+    def _parsed(self, text: str) -> Keys:
         try:
             return keys_file.parse(text)
         except StokerError as error:
             raise StokerError(f"{self._settings.keys_file}: {error}") from None
 
-    def _take(self, entries: Mapping[bytes, tuple[str | None, Entry]]) -> None:
+    def _apply(self, entries: Keys) -> None:
         settings = self._settings
         flags = settings.client_key or [None if settings.keys_file else settings.api_key]
         given = {sha256(key.encode()).digest(): (None, _DEFAULTS) for key in flags if key}
@@ -122,7 +126,7 @@ class Tenants:
         self._limited = {name: t for name, t in named.items() if t.requests or t.tokens}
 
     def _named(self, name: str, entry: Entry) -> Tenant:
-        """What it has spent is kept across a reload, also for its requests under way."""
+        """A tenant of the file. What it has spent is kept across a reload."""
         tenant = self._tenant(name, name, entry)
         old = self._limited.get(name)
         tenant.requests = _bucket(entry.requests_per_minute, old.requests if old else None)
@@ -131,30 +135,30 @@ class Tenants:
             tenant.unshared = old.unshared
         return tenant
 
-    def _keyed(self, digest: bytes, is_stranger: bool = False) -> Tenant:
+    def _keyed(self, digest: bytes, is_anonymous: bool = False) -> Tenant:
         label = f"key:{digest[:3].hex()}"
-        return self._tenant(f"key:{digest.hex()}", label, is_stranger=is_stranger)
+        return self._tenant(f"key:{digest.hex()}", label, is_anonymous=is_anonymous)
 
-    def _stranger(self, digest: bytes) -> Tenant:
-        strangers, now = self._strangers, monotonic()
-        if len(strangers) >= MOST_STRANGERS and digest not in strangers:
-            if now - next(iter(strangers.values()))[1] < _STRANGER_SECONDS:
-                # It keeps its own responses and cache, but takes its turns with other latecomers.
+    def _anonymous_tenant(self, digest: bytes) -> Tenant:
+        recent, now = self._anonymous, monotonic()
+        if len(recent) >= MAX_ANONYMOUS and digest not in recent:
+            if now - next(iter(recent.values()))[1] < _ANONYMOUS_IDLE_SECONDS:
+                # Past the cap, a tenant keeps its responses and cache, but shares a turn.
                 tenant = self._tenant(f"key:{digest.hex()}", OTHER)
                 tenant.share = TenantShare(OTHER)
                 return tenant
-            strangers.popitem(last=False)
-        tenant = strangers.pop(digest)[0] if digest in strangers else self._keyed(digest, True)
-        strangers[digest] = tenant, now
+            recent.popitem(last=False)
+        tenant = recent.pop(digest)[0] if digest in recent else self._keyed(digest, True)
+        recent[digest] = tenant, now
         return tenant
 
     def _tenant(
-        self, identity: str, label: str, entry: Entry = _DEFAULTS, is_stranger: bool = False
+        self, identity: str, label: str, entry: Entry = _DEFAULTS, is_anonymous: bool = False
     ) -> Tenant:
         return Tenant(
             identity,
             TenantShare(identity, entry.weight, entry.priority),
-            self._metrics.of_tenant(label, is_stranger),
+            self._metrics.of_tenant(label, is_anonymous),
             None if entry.models is None else frozenset(entry.models),
             self._settings.isolate_tenants if entry.isolated is None else entry.isolated,
         )

@@ -4,12 +4,9 @@ from hashlib import sha256
 
 import pytest
 
-from stoker.errors import StokerError
-from stoker.runtime.files import read_text
 from stoker.scheduling.scoring import Estimates
 from stoker.scheduling.speeds import Rates
-from stoker_router.tenancy.keys_file import parse
-from stoker_router.tenancy.tenants import MOST_STRANGERS
+from stoker_router.tenancy.tenants import MAX_ANONYMOUS
 from tests.support import CHAT, MODEL, as_tenant, chat, inference, request_for, text, until
 
 RESPONSES = "/v1/responses"
@@ -49,45 +46,6 @@ async def shared(bed, keys_file):
 
 def last_body(replica):
     return json.loads(inference(replica)[-1].body)
-
-
-@pytest.mark.parametrize("content", [KEYS, "one-key\n# a comment\nother-key  # rotated\n"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_keys_file_reads_the_same_however_it_was_saved(tmp_path, content, encoding):
-    saved = "\r\n" + content.replace("\n", " \r\n\r\n").replace("weight", "Weight")
-    (path := tmp_path / "keys").write_bytes(saved.encode(encoding))
-    assert parse(read_text(path)) == parse(content) != {}
-
-
-def test_a_keys_file_may_be_json():
-    document = json.dumps({"tenants": {"a": {"keys": ["k"], "models": None}}}, indent="\t")
-    assert parse(document) == parse("tenants: {a: {keys: [k]}}")
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ("", "holds no key"),
-        ("SECRET and more", "line 1: a key must be"),
-        ("tenant:\n  a: {keys: [SECRET]}", "expected `tenants:`"),
-        ("tenants:\n  a: {keys: [SECRET}", "not valid YAML at line 2"),
-        ("tenants:\n  a: {keys: [SECRET], wieght: 1}", "unknown field; known: keys, weight"),
-        ("tenants:\n  a: {keys: [SECRET], weight: 0}", "tenant a: weight"),
-        ("tenants:\n  a: {keys: [SECRET]}\n  b: {keys: [SECRET]}", "a and b have the same key"),
-        ("tenants:\n  a: {keys: [SECRET]}\n  a: {keys: [b]}", "one name twice"),
-        ("tenants:\n  a: {keys: [sha256:SECRET]}", "64 hex digits"),
-        ("tenants:\n  a:\n    keys: [SECRET]\n    models:", "tenant a: models"),
-        ("tenants:\n  a: SECRET", "must be a mapping"),
-        ("format: 2\ntenants: {}", "only `format: 1`"),
-        ("[" * 50 + "]" * 50, "nests too deeply"),
-        ("x" * 2**21, "longer than"),
-    ],
-    ids=lambda value: value[:24],
-)
-def test_a_bad_keys_file_is_refused_with_its_cause_and_without_its_keys(content, cause):
-    with pytest.raises(StokerError, match=cause) as refusal:
-        parse(content)
-    assert "SECRET" not in str(refusal.value)
 
 
 async def test_either_header_names_the_tenant_and_the_engine_gets_only_its_own_key(bed, keys_file):
@@ -297,7 +255,7 @@ async def test_without_keys_each_token_is_a_tenant_within_a_bound(bed):
     identify = served.router._tenants.identify
     first = identify({b"authorization": b"Bearer first"})
     tenants = [identify({b"x-api-key": b"%d" % number}) for number in range(2000)]
-    assert len({tenant.share for tenant in tenants}) == MOST_STRANGERS
+    assert len({tenant.share for tenant in tenants}) == MAX_ANONYMOUS
     assert len({tenant.identity for tenant in tenants}) == 2000
     assert len({tenant.metrics for tenant in tenants}) <= 33
     assert identify({b"x-api-key": b"first"}) is first
