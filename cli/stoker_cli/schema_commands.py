@@ -137,6 +137,8 @@ def _findings(arguments: Namespace, source: str) -> list[schemas.Finding]:
         return schemas.lint(read_schema(source, version))
     if objects_in(documents := load_all(source)):
         return list(lint_manifests(documents))
+    if any(isinstance(each, dict) and "apiVersion" in each for each in documents):
+        raise StokerError(f"{source} has manifests, and none whose kind is SchemaRegistry")
     return schemas.lint(checked(source, only(documents, source)))
 
 

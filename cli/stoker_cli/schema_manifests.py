@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from stoker.registry.prefixes import checked_prefix
+from stoker.registry.prefixes import new_prefix
 from stoker.registry.service import trimmed
 from stoker.schemas import Finding, Mode, SchemaError, check, lint
 from stoker.schemas.modes import Kind
@@ -108,7 +108,7 @@ def _content(kind: Kind, text: str) -> Any:
         return text
     document = from_text(text)
     if kind is Kind.PREFIX:
-        checked_prefix(spell(document))
+        new_prefix(spell(document))
     return document
 
 

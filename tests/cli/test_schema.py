@@ -49,6 +49,7 @@ def test_a_file_gives_one_text_however_it_was_saved(stoker, name, source, encodi
         ("a.yaml", "type: a\ntype: b", "twice"),
         ("a.yaml", "items: &a {items: *a}", "a.yaml"),
         ("a.yaml", "", "JSON object"),
+        ("a.yaml", "apiVersion: a\nkind: schemaregistry", "none whose kind is SchemaRegistry"),
         ("json:Absent", None, "Absent"),
     ],
 )
@@ -161,6 +162,17 @@ def test_a_push_can_be_tried_and_forced(stoker):
     assert stoker("list")[1] == "a [backward]: 1\n"
     assert "forced" in stoker("push", "a", "b.json", "--force")[2]
     assert stoker("list")[1] == "a [backward]: 1, 2\n"
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("registered")
+def test_stray_characters_in_a_regex_a_grammar_or_a_prefix_do_not_pass_unnoticed(stoker):
+    clean = stoker("push", "r", "r.regex", files={"r.regex": "a+"})
+    assert stoker("push", "r", "r.regex", files={"r.regex": " \r\na+\r\n  \r\n"}) == clean
+    assert "white space" in stoker("push", "s", "r.regex", files={"r.regex": "a+ \n"})[2]
+    assert r"\xa0" in stoker("push", "g", "g.ebnf", files={"g.ebnf": 'root ::=\xa0"a"'})[2]
+    prefix = {"p.yaml": "messages: [{role: System}, {role: 'user '}]"}
+    assert "message 2 has the role" in stoker("push", "p", "p.yaml", "--prefix", files=prefix)[2]
 
 
 @pytest.mark.parametrize("words", [["push", "b/c", "a.json"], ["get", "b/c"], ["delete", "b/c@1"]])

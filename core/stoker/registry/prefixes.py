@@ -1,6 +1,21 @@
 """What a named prefix must look like."""
 
+import json
+
 from stoker.schemas.text import SchemaError, parse, spell
+
+#: SGLang's, which it takes in any letter case.
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "latest_reminder", "root")
+
+
+def new_prefix(text: str) -> str:
+    """`checked_prefix`, and its roles too. What is stored already may have any role."""
+    stored = checked_prefix(text)
+    for number, message in enumerate(json.loads(stored)["messages"], 1):
+        if str(message["role"]).lower() not in _ROLES:
+            role = ascii(message["role"])[:40]
+            raise SchemaError(f"message {number} has the role {role}, which the engine refuses")
+    return stored
 
 
 def checked_prefix(text: str) -> str:

@@ -10,7 +10,7 @@ from stoker.registry import records
 from stoker.registry.copy import LocalCopy
 from stoker.registry.exports import read_export, write_export
 from stoker.registry.folder_store import FolderStore, default_folder
-from stoker.registry.prefixes import checked_prefix
+from stoker.registry.prefixes import new_prefix
 from stoker.registry.records import EMPTY, Record, RegistryError, Version, find, key_of
 from stoker.registry.redis_store import RedisStore
 from stoker.registry.store import Store
@@ -82,7 +82,7 @@ class Registry:
     async def screened(self, kind: Kind, text: str) -> Version:
         """What would be stored, with no number yet. Raises `SchemaError`."""
         if kind is Kind.PREFIX:
-            return Version(0, kind, digest_of(text := checked_prefix(text)), text)
+            return Version(0, kind, digest_of(text := new_prefix(text)), text)
         prepared = await self.screener.prepare(kind, text)
         grammar = None if prepared.grammar == prepared.text else prepared.grammar
         digest = digest_of(prepared.text)
@@ -231,7 +231,11 @@ class Registry:
 def trimmed(kind: Kind, text: str) -> str:
     """Without what an editor adds. Spaces at the ends of a regex are part of it."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
-    return text.strip("\n") if kind is Kind.REGEX else text.strip()
+    if kind is not Kind.REGEX:
+        return text.strip()
+    lines = text.split("\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else text.strip("\n")
 
 
 def _quarantine_key(digest: str) -> str:

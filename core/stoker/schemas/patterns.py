@@ -173,5 +173,7 @@ def check_ebnf(grammar: str) -> None:
         raise SchemaError("an EBNF grammar needs a rule `root ::= ...`")
     if re.search(r'["\[\]]', bare) or bare.count("(") != bare.count(")"):
         raise SchemaError("the grammar has an unclosed quote, bracket or parenthesis")
+    if stray := re.search(r"[^\x00-\x7f]", bare):
+        raise SchemaError(f"the grammar has the character {stray[0]!a} outside quotes")
     if unknown := sorted(set(re.findall(_EBNF_NAME, bare)) - rules):
         raise SchemaError(f"the grammar uses {unknown[0]!a:.60}, which no rule defines")

@@ -30,7 +30,8 @@ _MAX_WARNINGS = 50
 def prepare(kind: str, text: str) -> dict[str, Any]:
     if kind != Kind.JSON:
         (check_regex if kind == Kind.REGEX else check_ebnf)(text)
-        return {"text": text, "grammar": text, "warnings": []}
+        spaces = ["the regex begins or ends with white space, which the model must then write"]
+        return {"text": text, "grammar": text, "warnings": spaces if text != text.strip() else []}
     refuse_wrapper(schema := parse(text))
     root = normalize(schema)
     _validator(kind, text := spell(schema))
