@@ -1,14 +1,16 @@
-"""`stoker explain`"""
+"""`stoker explain`: shows where two prompts differ, or ranks the avoidable misses in a log."""
 
 import json
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from stoker.errors import StokerError, first_line
-from stoker.misses.breakers import FEWEST_NEW_TOKENS, Detector, ranked
+from stoker.misses.avoidable import MIN_NEW_TOKENS, AvoidableMissFinder
+from stoker.misses.costs import Tally, ranked_costs
 from stoker.misses.divergence import REMEDIES, Divergence, diverge, prompt_of
 from stoker.misses.history import History
 from stoker.prompts.blocks import start_chain
@@ -34,11 +36,10 @@ def run(arguments: Namespace) -> None:
     terminal = Terminal()
     terminal.say(report["summary"], "bold")
     for found in report["breakers"]:
-        requests = f" in {found['requests']:,} requests" if "requests" in found else ""
         terminal.say()
         terminal.say(
             f"{found['cause']}: {found['where']}, at token {found['offset']:,}; "
-            f"{found['lost']:,} tokens lost{requests}"
+            f"{found['lost']:,} tokens lost{_extent(found)}"
         )
         for name, excerpt in zip("AB", found["excerpts"], strict=True):
             terminal.say(f"  {name}: {excerpt}")
@@ -69,31 +70,47 @@ def _of_pair(keyer: Keyer, *paths: Path) -> dict[str, Any]:
 
 
 def _of_log(keyer: Keyer, path: Path) -> dict[str, Any]:
-    history, detector = History(DEFAULT_MAX_BLOCKS), Detector()
-    found = []
+    history, finder = History(DEFAULT_MAX_BLOCKS), AvoidableMissFinder()
+    by_model: defaultdict[str, Tally] = defaultdict(Tally)
     requests = tokens = seen = 0
     for line, row in counted(read_jsonl(path), "requests"):
         with _reading(f"{path}, line {line}"):
             api, body = logged_request(row)
-            key = keyer.key(api.shape, body, model := str(body.get("model")))
-            known = history.recall(key).seen
-            if (new := key.tokens - known) >= FEWEST_NEW_TOKENS:
+            key = keyer.key(api.shape, body, model := str(body.get("model") or ""))
+            known, tenant = history.recall(key).seen, str(row.get("tenant") or "")
+            new = key.tokens - known if key.tokens - known >= MIN_NEW_TOKENS else 0
+            by_model[model].count_request(tenant, key.tokens, new)
+            if new:
                 partition, *_ = start_chain(model, *partition_of(api.shape, body, ""))
                 prompt = prompt_of(keyer, api.shape, body)
-                if broken := detector.look_at(prompt, partition, known, keyer.encoder):
-                    found.append((broken.divergence, broken.share * new))
+                miss = finder.examine(prompt, partition, known, keyer.encoder)
+                by_model[model].count_sample(tenant, new, miss)
         requests, tokens, seen = requests + 1, tokens + key.tokens, seen + known
     if not tokens:
         raise StokerError(f"{path} holds no request")
-    lost = sum(cost for _, cost in found)
+    # A share is of one model's tokens, as on the status page.
+    costs = [(model, cost) for model, tally in by_model.items() for cost in ranked_costs([tally])]
+    lost = sum(cost.tokens for _, cost in costs)
     return {
         "summary": f"In {requests:,} requests, {seen / tokens:.0%} of prompt tokens repeat an "
         f"earlier prefix. Prefix breakers cost {lost / tokens:.0%} more.",
         "breakers": [
-            _entry(example) | {"requests": count, "lost": round(cost)}
-            for example, count, cost in ranked(found)
+            _entry(cost.example)
+            | {"requests": cost.samples, "lost": round(cost.tokens), "share": round(cost.share, 4)}
+            | {"tenant": cost.tenant or None, "model": model or None}
+            for model, cost in sorted(costs, key=lambda pair: -pair[1].tokens)
         ],
     }
+
+
+def _extent(found: dict[str, Any]) -> str:
+    """Whose requests of a log had the miss, and what it cost."""
+    if "requests" not in found:
+        return ""
+    tenant = f" from the tenant {found['tenant']}" if found["tenant"] else ""
+    model = f" for {found['model']}" if found["model"] else ""
+    share = f"{found['share']:.0%} of prompt tokens{model}"
+    return f" in {found['requests']:,} requests{tenant}: {share}"
 
 
 def _entry(found: Divergence) -> dict[str, Any]:

@@ -62,9 +62,12 @@ def _show_model(terminal: Terminal, model: Any) -> None:
         ([c["meaning"], c["tokens"], _percent(c["share"])] for c in model["causes"] if c["tokens"]),
     )
     terminal.table(
-        ["prefix breaker", "where", "#at token", "#tokens a minute", "remedy"],
+        ["prefix breaker", "tenant", "where", "#at token", "#share", "#tokens a minute", "remedy"],
         (
-            [b["cause"], b["where"], b["offset"], b["tokens_per_minute"], b["remedy"]]
+            [
+                *(b["cause"], b.get("tenant") or "", b["where"], b["offset"]),
+                *(_percent(b.get("share")), b["tokens_per_minute"], b["remedy"]),
+            ]
             for b in model["breakers"]
         ),
     )

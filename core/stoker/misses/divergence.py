@@ -1,4 +1,4 @@
-"""Where two prompts part, and why."""
+"""Finds where two prompts first differ, names the cause, and counts the tokens that it costs."""
 
 import json
 import re
@@ -37,6 +37,8 @@ _EXCERPT_CHARS = 40
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A request's prompt as the model sees it, with the place of each message in it."""
+
     text: str
     #: Each message's name, and where its content starts and ends in the text.
     messages: tuple[tuple[str, int, int], ...] = ()
@@ -45,6 +47,8 @@ class Prompt:
 
 
 class Divergence(NamedTuple):
+    """The first difference between two prompts."""
+
     cause: str
     #: Such as "message 1 (system)". It holds none of the prompt's text.
     where: str
@@ -114,6 +118,7 @@ def _share_in_common(text: str, other: str) -> float:
 
 
 def _diagnose(earlier: Prompt, later: Prompt, at: int) -> tuple[str, str]:
+    """The cause of the difference at this character, and the part of the request that holds it."""
     spans = [
         next(((n, p.text[start:end]) for n, start, end in p.messages if start <= at <= end), None)
         for p in (earlier, later)

@@ -1,15 +1,16 @@
-"""From a model's recent figures to what an engineer should look at."""
+"""Turns a model's recent cache figures into the advice at the top of the status page."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stoker.misses.breakers import Breaker
 from stoker.misses.causes import Split
+from stoker.misses.costs import MissCost
 from stoker.misses.divergence import REMEDIES
 
-_FEWEST_REQUESTS = 20
-_FEWEST_SAMPLES = 3
-_BREAKER_SHARE = 0.03
+# Lower thresholds name a problem sooner, and more often one that is only noise.
+_MIN_REQUESTS = 20
+_MIN_SAMPLES = 3
+_MIN_AVOIDABLE_SHARE = 0.03
 _NAMES = {
     "timestamp": "A timestamp",
     "id": "An id",
@@ -49,6 +50,8 @@ _BY_CAUSE = {
 
 
 class Finding(NamedTuple):
+    """One thing that lowers a model's hit rate, and what to do about it."""
+
     code: str
     message: str
     remedy: str
@@ -57,7 +60,7 @@ class Finding(NamedTuple):
 def findings(
     requests: int,
     tokens: Split,
-    breakers: Sequence[Breaker],
+    avoidable: Sequence[MissCost],
     tokenizer: str,
     reports_cache: bool,
 ) -> Iterator[Finding]:
@@ -74,15 +77,16 @@ def findings(
     if not reports_cache:
         remedy = "Start SGLang with --enable-cache-report."
         yield Finding("no_cache_report", "A replica does not report cached tokens.", remedy)
-    if requests < _FEWEST_REQUESTS or not (total := sum(tokens)):
+    if requests < _MIN_REQUESTS or not (total := sum(tokens)):
         return
     found = []
     for cause, (least, code, what, remedy) in _BY_CAUSE.items():
         if (share := getattr(tokens, cause) / total) >= least:
             found.append((share, Finding(code, f"{share:.0%} of prompt tokens {what}.", remedy)))
-    for example, samples, lost in breakers:
-        if samples >= _FEWEST_SAMPLES and (share := min(lost / total, 1)) >= _BREAKER_SHARE:
+    for example, tenant, samples, _, share in avoidable:
+        if samples >= _MIN_SAMPLES and share >= _MIN_AVOIDABLE_SHARE:
             place = f"{_NAMES.get(example.cause, 'A difference')} in {example.where}"
+            place += f" from the tenant {tenant}" if tenant else ""
             message = f"{place}, at token {example.offset}, costs {share:.0%} of prompt tokens."
             found.append((share, Finding(example.cause, message, REMEDIES[example.cause])))
     yield from (finding for _, finding in sorted(found, reverse=True))

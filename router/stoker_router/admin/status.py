@@ -20,7 +20,7 @@ from stoker_router.fleet.model import Model
 from stoker_router.metrics import Metrics
 
 FORMAT = 1
-_MOST_BREAKERS = 10
+_MOST_AVOIDABLE = 10
 _MOST_SCHEMAS = _MOST_TENANTS = 50
 
 
@@ -44,7 +44,7 @@ def _model(model: Model, fleet: Fleet, shows_text: bool) -> dict[str, Any]:
     total = sum(window.tokens)
     tokenizer = _tokenizer_state(model)
     reports_cache = all(each.info.enable_cache_report for each in model.endpoints.values())
-    found = findings(window.requests, window.tokens, window.breakers, tokenizer, reports_cache)
+    found = findings(window.requests, window.tokens, window.avoidable, tokenizer, reports_cache)
     return {
         "name": model.name,
         "seconds": round(window.seconds),
@@ -64,12 +64,14 @@ def _model(model: Model, fleet: Fleet, shows_text: bool) -> dict[str, Any]:
                 "cause": example.cause,
                 "where": example.where,
                 "offset": example.offset,
+                "tenant": tenant or None,
                 "samples": samples,
+                "share": round(share, 4),
                 "tokens_per_minute": round(tokens * 60 / window.seconds),
                 "remedy": REMEDIES[example.cause],
                 "excerpts": example.excerpts if shows_text else None,
             }
-            for example, samples, tokens in window.breakers[:_MOST_BREAKERS]
+            for example, tenant, samples, tokens, share in window.avoidable[:_MOST_AVOIDABLE]
         ],
         "replicas": [
             _replica(model, model.endpoints[name], fleet, window)

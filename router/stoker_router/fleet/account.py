@@ -3,16 +3,16 @@
 from collections import Counter, deque
 from typing import NamedTuple
 
-from stoker.misses.breakers import Breaker, Detector, ranked
+from stoker.misses.avoidable import AvoidableMiss, AvoidableMissFinder
 from stoker.misses.causes import Split
-from stoker.misses.divergence import REMEDIES, Divergence
+from stoker.misses.costs import MissCost, Tally, ranked_costs
+from stoker.misses.divergence import REMEDIES
 from stoker.misses.history import History, Recall
 from stoker.prompts.blocks import depth_of, tokens_in
 from stoker_router.metrics import Metrics, children
 
 WINDOW_SECONDS = 300
 _SLICE_SECONDS = 5
-_MOST_SAMPLES_IN_A_SLICE = 200
 # Enough to hold, 98 times in 100, a like request for any kind that is 1% of the samples.
 _SAMPLES_KEPT = 400
 
@@ -27,7 +27,7 @@ class Slice:
         #: By replica: prompt tokens, and cached ones.
         self.prompt: Counter[str] = Counter()
         self.cached: Counter[str] = Counter()
-        self.broken: list[tuple[Divergence, float]] = []
+        self.avoidable = Tally()
 
 
 class Window(NamedTuple):
@@ -39,7 +39,7 @@ class Window(NamedTuple):
     tokens: Split
     pooled: int
     doubled: int
-    breakers: list[Breaker]
+    avoidable: list[MissCost]
 
 
 class MissAccount:
@@ -47,9 +47,11 @@ class MissAccount:
 
     def __init__(self, model: str, metrics: Metrics, max_blocks: int, now: float) -> None:
         self.history = History(max_blocks)
-        self.detector = Detector(_SAMPLES_KEPT)
-        #: Requests since the detector last had a sample. The next sample stands for them all.
-        self.unsampled = 0
+        self.finder = AvoidableMissFinder(_SAMPLES_KEPT)
+        #: The tenants of which the finder has been given a prompt.
+        self.sampled_tenants: set[str] = set()
+        #: By tenant: new tokens since its last sample. For Prometheus, the next stands for them.
+        self._unsampled: Counter[str] = Counter()
         self.inter_token = children(metrics.inter_token, [model])
         self.total_time = children(metrics.total_time, [model])
         # A series that starts at zero loses none of its first increase.
@@ -81,10 +83,16 @@ class MissAccount:
         latest.prompt[replica] += prompt
         latest.cached[replica] += cached
 
-    def count_broken(self, divergence: Divergence, tokens: float) -> None:
-        self._broken[divergence.cause].inc(tokens)
-        if len(broken := self._slices[-1].broken) < _MOST_SAMPLES_IN_A_SLICE:
-            broken.append((divergence, tokens))
+    def count_prompt(self, tenant: str, tokens: int, new_tokens: int) -> None:
+        """`new_tokens` is 0 for a request that samples do not stand for."""
+        self._slices[-1].avoidable.count_request(tenant, tokens, new_tokens)
+        self._unsampled[tenant] += new_tokens
+
+    def count_sample(self, tenant: str, new_tokens: int, miss: AvoidableMiss | None) -> None:
+        self._slices[-1].avoidable.count_sample(tenant, new_tokens, miss)
+        stands_for = self._unsampled.pop(tenant, 0)
+        if miss:
+            self._broken[miss.divergence.cause].inc(miss.share * stands_for)
 
     def count_check(self, is_same: bool) -> None:
         self._checks["same" if is_same else "different"].inc()
@@ -98,7 +106,7 @@ class MissAccount:
             Split(*map(sum, zip(*(each.splits for each in slices), strict=True))),
             sum(each.pooled for each in slices),
             sum(each.doubled for each in slices),
-            ranked([found for each in slices for found in each.broken]),
+            ranked_costs(each.avoidable for each in slices),
         )
 
 

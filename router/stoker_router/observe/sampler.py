@@ -1,11 +1,11 @@
-"""Look closely at a request now and then: for what broke its prefix, and for wrong token ids."""
+"""Examines a request now and then, for an avoidable cache miss and for wrong token ids."""
 
 import asyncio
 from contextlib import suppress
 from time import monotonic, thread_time
 from typing import Any
 
-from stoker.misses.breakers import FEWEST_NEW_TOKENS, Broken
+from stoker.misses.avoidable import MIN_NEW_TOKENS, AvoidableMiss
 from stoker.misses.divergence import prompt_of
 from stoker.prompts.blocks import start_chain, unpack
 from stoker.prompts.keyer import partition_of
@@ -13,7 +13,7 @@ from stoker.runtime.tasks import Tasks
 from stoker.wire.apis import Shape
 from stoker_router.proxy.attempt import Attempt
 
-#: The search for breakers gets this share of one core.
+#: The share of one core that samples get. More gives steadier estimates, and slower requests.
 CPU_SHARE = 0.01
 CHECK_SECONDS = 60.0
 _LARGEST_BODY = 512 * 1024
@@ -25,7 +25,7 @@ _TEMPLATE_FIELDS = (
 
 
 class Sampler:
-    """Starts those looks in the background, within a small share of the CPU."""
+    """Picks the requests to examine, and does it in the background within a share of the CPU."""
 
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
@@ -33,30 +33,36 @@ class Sampler:
 
     def offer(self, attempt: Attempt) -> None:
         call, key, rendering = attempt.call, attempt.lease.key, attempt.endpoint.rendering
-        if not key or not call.body or len(call.body.raw) > _LARGEST_BODY:
+        if not key:
             return
-        account, fields = call.model.account, call.body.fields
-        if (new := key.tokens - attempt.recall.seen) >= FEWEST_NEW_TOKENS:
-            account.unsampled += 1
-            if not self._is_resting:
-                self._is_resting = True
-                stands_for, account.unsampled = new * account.unsampled, 0
-                self._tasks.start(self._seek_breaker(attempt, fields, stands_for))
+        account = call.model.account
+        tenant = call.tenant.metrics.name if call.tenant.identity else ""
+        if not call.body or len(call.body.raw) > _LARGEST_BODY:
+            account.count_prompt(tenant, key.tokens, 0)
+            return
+        fields, new = call.body.fields, key.tokens - attempt.recall.seen
+        if new < MIN_NEW_TOKENS:
+            new = 0
+        elif not self._is_resting:
+            self._is_resting = True
+            if tenant not in account.sampled_tenants:
+                account.sampled_tenants.add(tenant)
+                new = 0  # there is nothing to compare it with, so it says nothing of the others
+            self._tasks.start(self._sample(attempt, fields, tenant, new))
+        account.count_prompt(tenant, key.tokens, new)
         if call.arrived >= rendering.check_tokens_at and (
             question := _to_tokenize(attempt, fields)
         ):
             rendering.check_tokens_at = monotonic() + CHECK_SECONDS
             self._tasks.start(self._check_tokens(attempt, fields, question))
 
-    async def _seek_breaker(
-        self, attempt: Attempt, fields: dict[str, Any], stands_for: int
+    async def _sample(
+        self, attempt: Attempt, fields: dict[str, Any], tenant: str, new: int
     ) -> None:
         try:
-            broken, seconds = await asyncio.to_thread(_look_at, attempt, fields)
-            if broken:
-                attempt.call.model.account.count_broken(
-                    broken.divergence, broken.share * stands_for
-                )
+            miss, seconds = await asyncio.to_thread(_examine, attempt, fields)
+            if new:
+                attempt.call.model.account.count_sample(tenant, new, miss)
             del fields
             await asyncio.sleep(seconds / CPU_SHARE)
         finally:
@@ -79,16 +85,14 @@ class Sampler:
             attempt.endpoint.rendering.tokens_differ = not is_same
 
 
-def _look_at(attempt: Attempt, fields: dict[str, Any]) -> tuple[Broken | None, float]:
+def _examine(attempt: Attempt, fields: dict[str, Any]) -> tuple[AvoidableMiss | None, float]:
     call, keyer = attempt.call, attempt.endpoint.rendering.keyer
-    began, model, shape, broken = thread_time(), call.model, call.api.shape, None
+    began, model, shape, miss = thread_time(), call.model, call.api.shape, None
     with suppress(Exception):  # the engine took what the router cannot read closely
         partition, *_ = start_chain(model.name, *partition_of(shape, fields, call.adapter))
         prompt = prompt_of(keyer, shape, fields)
-        broken = model.account.detector.look_at(
-            prompt, partition, attempt.recall.seen, keyer.encoder
-        )
-    return broken, thread_time() - began + 0.0002  # and the hand-over
+        miss = model.account.finder.examine(prompt, partition, attempt.recall.seen, keyer.encoder)
+    return miss, thread_time() - began + 0.0002  # and the hand-over
 
 
 def _to_tokenize(attempt: Attempt, fields: dict[str, Any]) -> dict[str, Any] | None:

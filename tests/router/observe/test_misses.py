@@ -1,5 +1,6 @@
 """Planted faults are named rightly, and clean traffic raises nothing."""
 
+import asyncio
 import json
 import random
 import subprocess
@@ -10,12 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.misses import breakers
+from stoker.misses import avoidable
 from stoker.misses.causes import split
 from stoker.misses.divergence import Prompt, diverge, prompt_of
 from stoker.misses.history import History
 from stoker.scheduling.placement import Policy
 from stoker.wire.apis import Shape
+from stoker_bench.model import CHAT_TEMPLATE
 from stoker_bench.model import MODEL as BENCH_MODEL
 from stoker_bench.processes import STOKER
 from stoker_bench.scenario import Setup, build
@@ -113,6 +115,40 @@ async def test_a_prefix_breaker_is_named_with_its_place_and_cost_but_no_text(
     new = served.metric("tokens_by_cause_total", cause="new")
     assert 0.7 * new < served.metric("broken_prefix_tokens_total", breaker=code) <= new
     assert SYSTEM[:12] not in json.dumps(status)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampled", [range(40), (0, 1, 2, 4, 6, 11)], ids=["all", "a few"])
+async def test_the_page_and_explain_give_one_cost_and_name_the_tenant(
+    bed, tmp_path, tokenizer_dir, capsys, sampled
+):
+    keys = tmp_path / "keys.yaml"
+    keys.write_text("tenants: {clock: {keys: [sk-clock]}, tidy: {keys: [sk-tidy]}}")
+    served, _ = await bed.fleet(keys_file=str(keys))
+    sampler = served.router._observer._sampler
+    rows = [
+        {"tenant": "tidy", "request": clean(n)}
+        if n % 2
+        else {"tenant": "clock", "request": stamped(n)}
+        for n in range(40)
+    ]
+    for number, row in enumerate(rows):
+        sampler._is_resting = number not in sampled
+        await served.post(row["request"], headers={"authorization": f"Bearer sk-{row['tenant']}"})
+        if number in sampled:
+            await until(lambda: not sampler._is_resting)
+    status = await model_status(served)
+    (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--tokenizer-path", str(tokenizer_dir), "--chat-template", str(CHAT_TEMPLATE)]
+    await asyncio.to_thread(run, ["explain", str(log), "--json", *flags])
+    explained, (shown,) = json.loads(capsys.readouterr().out)["breakers"][0], status["breakers"]
+    assert explained["tenant"] == shown["tenant"] == "clock"
+    assert shown["share"] == pytest.approx(explained["share"], abs=0.005)
+    # Each stamped request but the first lost the 400 tokens of its system prompt.
+    total = sum(cause["tokens"] for cause in status["causes"])
+    assert shown["share"] == pytest.approx(19 * 400 / total, rel=0.1)
+    (finding,) = status["findings"]
+    assert "tenant clock" in finding["message"] and f"{shown['share']:.0%}" in finding["message"]
 
 
 async def test_prompt_text_needs_the_switch_and_the_token(bed):
@@ -217,13 +253,13 @@ def test_the_pooled_estimate_is_near_an_exact_cache(keyer, workload):
     assert -0.06 < estimated / sum(scenario.prompt_tokens) < 0.02  # it knows only whole blocks
 
 
-def test_the_detector_keeps_to_its_memory(keyer, monkeypatch):
-    monkeypatch.setattr(breakers, "MAX_CHARS", 20_000)
-    detector = breakers.Detector()
+def test_the_finder_keeps_to_its_memory(keyer, monkeypatch):
+    monkeypatch.setattr(avoidable, "MAX_CHARS", 20_000)
+    finder = avoidable.AvoidableMissFinder()
     for number in range(200):
-        detector.look_at(Prompt(text(number, 300)), 0, 0, keyer.encoder)
-    assert len(detector._kept) < 15
-    assert len(detector._last_with) <= 24 * len(detector._kept)
+        finder.examine(Prompt(text(number, 300)), 0, 0, keyer.encoder)
+    assert len(finder._kept) < 15
+    assert len(finder._last_with) <= 24 * len(finder._kept)
 
 
 def headed(head):
