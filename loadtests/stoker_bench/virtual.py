@@ -17,6 +17,7 @@ from stoker.scheduling.mirror import CacheMirror
 from stoker.scheduling.placement import Policy
 from stoker.scheduling.queue import Ticket
 from stoker.scheduling.scheduler import Options, Scheduler
+from stoker.scheduling.traits import Traits
 from stoker.wire.usage import Usage
 from stoker_bench.model import MODEL
 from stoker_bench.results import Outcome, Result, summarize
@@ -75,8 +76,10 @@ class VirtualFleet:
             name = f"replica-{number}"
             self.engines[name] = engine.Scheduler(hardware, publishes=kv_events)
             self._mirrors[name] = []
+            needs_checkpoints = bool(hardware.state_grid or hardware.sliding_window)
+            traits = Traits(hardware.host_cache_tokens, needs_checkpoints, hardware.pipeline_stages)
             for pool in self.pools:
-                replica = pool.add(name, hardware.cache_tokens)
+                replica = pool.add(name, hardware.cache_tokens, traits=traits)
                 if kv_events:
                     self._mirrors[name].append(mirror := CacheMirror(pool.index, replica, MODEL))
                     mirror.budget = max_blocks // len(fleet)

@@ -172,7 +172,6 @@ class SimulatedReplica:
         for paths, handler in (
             ("/ready" if self.config.has_ready else "", self._healthy),
             ("/health /health_generate", self._healthy),
-            ("/metrics", self._metrics),
             ("/server_info /get_server_info", self._server_info),
             ("/model_info /get_model_info", self._model_info),
             ("/v1/models", self._models),
@@ -198,7 +197,7 @@ class SimulatedReplica:
             status = self.broken_paths[request.path]
             return web.Response(status=await asyncio.Future[int]() if status is None else status)
         key = self.config.api_key
-        is_open = not key or request.path.startswith(("/health", "/ready", "/metrics"))
+        is_open = not key or request.path.startswith(("/health", "/ready"))
         if not is_open and request.headers.get("authorization") != f"Bearer {key}":
             return _json({"error": "Unauthorized"}, 401)
         try:
@@ -210,14 +209,9 @@ class SimulatedReplica:
         is_held_back = self.is_gated and request.headers.get("user-agent") != "stoker-warm"
         return web.Response(status=503 if is_held_back else 200)
 
-    async def _metrics(self, request: web.Request) -> web.Response:
-        """Only the gauge that `/server_info` has no field for."""
-        tokens = self.config.hardware.host_cache_tokens
-        gauge = f'sglang:hicache_host_total_tokens{{dp_rank="0"}} {tokens:.1f}\n'
-        return web.Response(text=gauge if tokens else "")
-
     async def _server_info(self, request: web.Request) -> web.Response:
         config, hardware = self.config, self.config.hardware
+        windowed = hardware.cache_tokens if hardware.sliding_window else None
         events = None
         if ports := self._event_ports:
             events = {
@@ -235,6 +229,8 @@ class SimulatedReplica:
                 "max_total_num_tokens": hardware.cache_tokens,
                 "max_running_requests": hardware.max_running,
                 "speculative_algorithm": "EAGLE" if hardware.eagle else None,
+                "uses_mamba_radix_cache": hardware.state_grid > 0,
+                "internal_states": [{"memory_usage": {"token_capacity_swa": windowed}}],
                 "enable_hierarchical_cache": hardware.host_cache_tokens > 0,
                 "hicache_ratio": hardware.host_cache_tokens / hardware.cache_tokens or None,
                 "enable_cache_report": config.cache_report,

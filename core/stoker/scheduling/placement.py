@@ -120,6 +120,7 @@ def _by_prefix(
                 replica.max_running - (replica.headroom if leaves_headroom else 0),
                 # Queued prompts are not in the index yet, but they will take room first.
                 pressure(replica.bit, key.tokens - cached + replica.queued_tokens),
+                pool.index.off_gpu(replica.bit, key) if replica.traits.host_tokens else 0,
             )
 
     answer = pool.typical_answer
@@ -128,12 +129,14 @@ def _by_prefix(
     work = Work(key.tokens, answer, tiers[0][0], pool.estimates)
     best = pick(work, [(cached, candidates(cached, group)) for cached, group in tiers])
     cached = next(held for held, group in matches if group & best.replica.bit)
+    # A prefix without a checkpoint still draws the request, because that makes the checkpoint.
+    unusable = cached - pool.index.reusable(best.replica.bit, key, cached)
     out_of_reach = pool.all_bits ^ eligible
     return Choice(
         best.replica,
         _reason(best, all_tiers),
-        cached,
-        matches[0][0],
+        cached - unusable,
+        matches[0][0] - unusable,
         pool.matches(demand, out_of_reach)[0][0] if out_of_reach else 0,
         used_index=True,
     )

@@ -9,7 +9,8 @@ from stoker.scheduling.index import DEFAULT_MAX_BLOCKS, CacheIndex
 from stoker.scheduling.popularity import Popularity
 from stoker.scheduling.replica import Capabilities, Replica
 from stoker.scheduling.scoring import Estimates
-from stoker.scheduling.speeds import fleet_speeds
+from stoker.scheduling.speeds import fleet_speeds, with_every_stage
+from stoker.scheduling.traits import Traits
 from stoker.wire.reports import RankLoad
 
 #: Reports lag behind the routers' own counts, so load this far above them is not external.
@@ -47,12 +48,13 @@ class Pool:
         name: str,
         cache_tokens: int,
         capabilities: Capabilities = Capabilities(),  # noqa: B008
+        traits: Traits = Traits(),  # noqa: B008
     ) -> Replica:
         point = hash_point(name)
         while any(other.hash_point == point for other in self.replicas.values()):
             point += 2
-        bit = self.index.add_replica(cache_tokens)
-        replica = self.replicas[name] = Replica(name, point, bit, capabilities)
+        bit = self.index.add_replica(cache_tokens, traits)
+        replica = self.replicas[name] = Replica(name, point, bit, capabilities, traits)
         self._regroup()
         return replica
 
@@ -86,6 +88,8 @@ class Pool:
 
     def take_report(self, name: str, load: RankLoad, paused_streams: int = 0) -> None:
         replica = self.replicas[name]
+        if replica.traits.pipeline_stages > 1:
+            load = with_every_stage(load, replica.sequences - paused_streams)
         # For one tenant alone, a guess at what memory allows costs more hits than it saves.
         replica.take_report(load, paused_streams, limits_memory=self.is_multi_tenant)
         self._reported += load.num_running_reqs + load.num_waiting_reqs

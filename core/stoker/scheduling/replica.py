@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stoker.scheduling.speeds import UNLIMITED, Meter, Rates, slots_in_memory
+from stoker.scheduling.traits import Traits
 from stoker.wire.reports import RankLoad
 
 
@@ -31,6 +32,7 @@ class Replica:
     #: A set of replicas is an int with one bit for each.
     bit: int
     capabilities: Capabilities = Capabilities()  # noqa: RUF009
+    traits: Traits = Traits()  # noqa: RUF009
     is_serving: bool = True
     reports_evictions: bool = False
     #: How many times longer than a typical replica it takes.

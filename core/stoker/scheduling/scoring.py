@@ -27,6 +27,9 @@ EVICTION_WEIGHT = 4.0
 #: Higher moves conversations off a cache that turns over too fast, at the price of one miss each.
 THRASHING_WEIGHT = 6.0
 THRASHING_PRESSURE = 1.5
+#: Loading a token from host memory, beside computing it. At 40 GB/s that is 0.16 for an 8B model on
+#: an H100, and less for larger ones. Higher prefers the copy on a GPU to a shorter queue.
+LOAD_WEIGHT = 0.15
 
 
 class Estimates(NamedTuple):
@@ -64,6 +67,8 @@ class Candidate:
     #: How recently used the tokens are that this request would evict there: 1 is typical, 2 is
     #: half as old, and 0 means that there is room.
     pressure: float = 0.0
+    #: The part of `cached` that is in a slower tier.
+    off_gpu: int = 0
 
 
 def queueing(work: Work, at: Candidate) -> float:
@@ -74,6 +79,11 @@ def queueing(work: Work, at: Candidate) -> float:
 def prefill(work: Work, at: Candidate) -> float:
     """Its own uncached tokens, which also stall every answer that is running there."""
     return (work.prompt - at.cached) * (1 + STALL_WEIGHT * at.running) * at.replica.slowness
+
+
+def loading(work: Work, at: Candidate) -> float:
+    """Cached tokens that must first be copied to the GPU. That stalls answers as a prefill does."""
+    return LOAD_WEIGHT * at.off_gpu * (1 + STALL_WEIGHT * at.running)
 
 
 def off_home(work: Work, at: Candidate) -> float:
@@ -119,7 +129,7 @@ def thrashing(work: Work, at: Candidate) -> float:
 
 
 #: No term is ever negative.
-TERMS = (duplicate, prefill, queueing, decode, eviction, off_home, slot_wait, thrashing)
+TERMS = (duplicate, prefill, queueing, decode, eviction, off_home, slot_wait, thrashing, loading)
 
 
 def cost(work: Work, at: Candidate, give_up_at: float = math.inf) -> float:

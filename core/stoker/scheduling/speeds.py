@@ -6,17 +6,27 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
+import msgspec
+
 from stoker.wire.reports import RankLoad
 
+#: The weight that older work keeps at each report: higher is steadier, and adapts later.
 _KEPT_PER_REPORT = 0.97
+#: Decode speed is not judged from fewer steps than this.
 _FEWEST_STEPS = 20
+#: A prefill has a fixed cost too, so a report of a few tokens, such as a health check's, says
+#: nothing of the rate. It needs this many tokens, or this many seconds on a slow engine.
+_TELLING_TOKENS, _TELLING_SECONDS = 512, 0.5
+#: Replicas within this factor count as equally fast. Lower lets noise move prefixes about.
 _SAME_SPEED = 1.3
+#: Above the first share of memory in use, slots are limited so that use ends at the second. The
+#: limit grows by at most the third at each report: more fills it sooner, and may overfill it.
 _NEARLY_FULL, _FULL, _GROWTH = 0.8, 0.98, 1.25
 UNLIMITED = 2**30
 
 
 class Rates(NamedTuple):
-    """A typical replica. The defaults are those of an 8B model on one data-centre GPU."""
+    """The speed of a typical replica. The defaults are those of an 8B model on one GPU."""
 
     prefill: float = 20_000.0  # tokens a second
     step: float = 1e-4  # seconds that one more request adds to a decode step
@@ -34,7 +44,9 @@ class Meter:
     def read(self, load: RankLoad) -> None:
         last = self.last if self.last and self.last.work_done <= load.work_done else RankLoad()
         self.last = load
-        self.prefill = _decayed(self.prefill, _prefill_totals(last), _prefill_totals(load))
+        before, after = _prefill_totals(last), _prefill_totals(load)
+        if after[0] - before[0] >= _TELLING_TOKENS or after[1] - before[1] >= _TELLING_SECONDS:
+            self.prefill = _decayed(self.prefill, before, after)
         self.decode = _decayed(self.decode, _decode_totals(last), _decode_totals(load))
 
     def step_line(self) -> tuple[float, float] | None:
@@ -64,6 +76,14 @@ def fleet_speeds(meters: Sequence[Meter]) -> tuple[Rates, list[float]]:
     if tokens > 0 and busy > 0:
         rates = Rates(tokens / busy, rates.step * rates.prefill * busy / tokens)
     return (rates._replace(step=slope, base=base) if lines else rates), slowness
+
+
+def with_every_stage(load: RankLoad, sent: int) -> RankLoad:
+    """A pipeline reports only the requests in its first stage at that moment, which may be any
+    part of them. So the routers' own count of what they have `sent` stands in.
+    """
+    running = max(load.num_running_reqs, sent - load.num_waiting_reqs)
+    return msgspec.structs.replace(load, num_running_reqs=running)
 
 
 def slots_in_memory(load: RankLoad, is_queueing: bool) -> int:

@@ -2,32 +2,41 @@
 
 import msgspec
 
+#: The `medium` of the first tier, even on a CPU. The host's is "CPU_PINNED".
+GPU = "GPU"
+
 
 class BlockStored(msgspec.Struct, tag=True):
+    """A run of pages has entered one tier of the cache."""
+
     #: One hash for each page of `block_size` tokens.
     block_hashes: list[int]
     parent_block_hash: int | None
     #: With EAGLE speculation, each token comes paired with the next.
     token_ids: list[int | tuple[int, int]]
     block_size: int
-    medium: str | None = "GPU"
+    medium: str | None = GPU
     cache_salt: str | None = None
     lora_name: str | None = None
 
 
 class BlockRemoved(msgspec.Struct, tag=True):
+    """Pages have left one tier. Another may still hold them."""
+
     block_hashes: list[int]
-    medium: str | None = "GPU"
+    medium: str | None = GPU
 
 
 class AllBlocksCleared(msgspec.Struct, tag=True):
-    pass
+    """The cache was flushed."""
 
 
 KvEvent = BlockStored | BlockRemoved | AllBlocksCleared
 
 
 class KvBatch(msgspec.Struct, array_like=True):
+    """The payload of one ZMQ message."""
+
     timestamp: float
     events: list[KvEvent]
     dp_rank: int | None = None

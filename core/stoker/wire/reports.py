@@ -17,6 +17,21 @@ class KvEventsInfo(msgspec.Struct, frozen=True):
     topic: str = ""
 
 
+class MemoryUsage(msgspec.Struct, frozen=True):
+    """The sizes of one rank's KV pools."""
+
+    kvcache: float = 0  # GiB
+    #: Only a model with sliding-window layers has this second pool.
+    token_capacity_swa: int | None = None
+
+
+class RankState(msgspec.Struct, frozen=True):
+    """What one rank's scheduler settled on as it started."""
+
+    hicache_ratio: float | None = None
+    memory_usage: MemoryUsage = MemoryUsage()
+
+
 class ServerInfo(msgspec.Struct, frozen=True):
     """A worker's version and flags, from `/server_info`."""
 
@@ -44,6 +59,13 @@ class ServerInfo(msgspec.Struct, frozen=True):
     incremental_streaming_output: bool = False
     stream_response_default_include_usage: bool = False
     kv_events: KvEventsInfo | None = None
+    pp_size: int = 1
+    uses_mamba_radix_cache: bool = False
+    enable_hierarchical_cache: bool = False
+    hicache_ratio: float | None = None
+    hicache_size: float = 0  # GB; it overrides the ratio
+    hicache_host_memory_mode: str | None = None
+    internal_states: tuple[RankState, ...] = ()
 
     @property
     def ranks(self) -> int:

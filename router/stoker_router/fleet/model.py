@@ -10,6 +10,7 @@ from stoker.gossip import Warmed
 from stoker.runtime.tasks import Tasks
 from stoker.scheduling.mirror import CacheMirror
 from stoker.scheduling.scheduler import Scheduler
+from stoker.scheduling.traits import traits_of
 from stoker.wire.reports import ServerInfo
 from stoker_router.fleet.account import MissAccount
 from stoker_router.fleet.endpoint import Endpoint
@@ -88,7 +89,8 @@ class Model:
     def join(self, worker: Worker, info: ServerInfo) -> list[Endpoint]:
         joined, rendering = [], self.rendering_of(info)
         for name, rank in info.replicas(worker.name).items():
-            replica = self.pool.add(name, info.max_total_num_tokens or _UNKNOWN_CACHE_TOKENS)
+            gpu_tokens = info.max_total_num_tokens or _UNKNOWN_CACHE_TOKENS
+            replica = self.pool.add(name, gpu_tokens, traits=traits_of(info))
             metrics = ReplicaMetrics(self._metrics, self.name, self.pool, replica)
             endpoint = Endpoint(replica, worker, rank, info, rendering, metrics)
             self.endpoints[name] = endpoint

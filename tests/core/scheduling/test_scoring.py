@@ -29,6 +29,7 @@ CASES = {
     "DUPLICATE_WEIGHT": ([on("other"), on("best", queued=5000, cached=900)], {}),
     "EVICTION_WEIGHT": ([on("other", pressure=1), on("best", queued=1000)], {"reuse": 0.5}),
     "THRASHING_WEIGHT": ([on("other", cached=1000, pressure=4), on("best")], {"reuse": 0.9}),
+    "LOAD_WEIGHT": ([on("other", cached=900, off_gpu=900), on("best", 100, cached=900)], {}),
 }
 
 
