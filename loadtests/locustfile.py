@@ -48,6 +48,8 @@ def print_hit_rate(environment, **_):
 
 
 class Client(HttpUser):
+    """Sends the workload's requests one after another, and reports their first-token times."""
+
     @task
     def send_next_request(self):
         environment = self.environment

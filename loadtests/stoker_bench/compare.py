@@ -21,6 +21,8 @@ _GOODPUT_STEPS = 5
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """Which routers to compare, on which workloads, and at what load."""
+
     setups: Sequence[Setup]
     families: Sequence[str]
     router_counts: Sequence[int]

@@ -30,6 +30,8 @@ _HARDWARE = Hardware(prefill_rate=1e9, step_base=0.001, step_per_request=0)
 
 @dataclass(frozen=True, slots=True)
 class Case:
+    """A size of prompt and of stream, and how many requests of it make a round."""
+
     name: str
     prompt_tokens: int
     events: int
@@ -45,6 +47,8 @@ CASES = (
 
 @dataclass(frozen=True, slots=True)
 class Cost:
+    """What one router spent on one case."""
+
     router: str
     case: str
     #: Microseconds for each request, in each round.

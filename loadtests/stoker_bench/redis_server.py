@@ -16,6 +16,8 @@ def redis_command(port: int) -> list[object]:
 
 
 class RedisServer(ExitStack):
+    """A `redis-server` process on a free port."""
+
     def __init__(self, *flags: object) -> None:
         super().__init__()
         (self.port,) = free_ports(1)

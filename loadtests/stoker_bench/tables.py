@@ -16,6 +16,8 @@ from stoker_bench.routers import PEERS
 
 
 class Table(NamedTuple):
+    """A titled table whose cells are already text."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]

@@ -10,9 +10,8 @@ import orjson
 import uvloop
 
 from stoker.errors import StokerError
-from stoker.prompts.loading import find_tokenizer
 from stoker.wire.reports import Loads
-from stoker_bench.fleet import simulated_fleet
+from stoker_bench.fleet import replica_config, simulated_fleet
 from stoker_bench.model import MODEL
 from stoker_bench.processes import fetch
 from stoker_bench.replay import client_session, replay
@@ -20,15 +19,15 @@ from stoker_bench.results import Outcome, Result, summarize
 from stoker_bench.routers import Contender, start_routers
 from stoker_bench.scenario import Scenario, Setup, build, load_keyer
 from stoker_bench.virtual import VirtualFleet, run_scenario
-from stoker_sim.server import ReplicaConfig
 
 #: A request fails after this many times the first-token target.
 PATIENCE = 10
-_WHOLE_ANSWER = 2**20
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
+    """One contender on one scenario, at one rate."""
+
     setup: Setup
     contender: Contender
     routers: int
@@ -55,16 +54,10 @@ def _run_once(trial: Trial) -> Result:
         keyer = load_keyer(trial.setup.tokenizer, trial.setup.chat_template)
         fleet = VirtualFleet(scenario.fleet, contender.policy, trial.routers, contender.kv_events)
         return run_scenario(fleet, scenario, keyer, trial.rate)
-    tempo = trial.pace / trial.rate
+    setup, tempo = trial.setup, trial.pace / trial.rate
     configs = [
-        ReplicaConfig(
-            MODEL,
-            str(find_tokenizer(trial.setup.tokenizer)),
-            str(trial.setup.chat_template.resolve()),
-            hardware.faster(tempo),
-            # An event for each token would cost more CPU than all the rest, and change no figure.
-            stream_interval=_WHOLE_ANSWER,
-            kv_events=contender.kv_events,
+        replica_config(
+            setup.tokenizer, setup.chat_template, hardware.faster(tempo), contender.kv_events
         )
         for hardware in scenario.fleet
     ]

@@ -14,6 +14,8 @@ _ANTHROPIC_ERRORS = {400: "invalid_request_error", 500: "api_error", 503: "overl
 
 @dataclass(slots=True)
 class Choice:
+    """One sequence of an answer, as far as it has been written."""
+
     prompt_tokens: int
     cached: int = 0
     text: str = ""
@@ -41,6 +43,8 @@ def error_body(shape: Shape, status: int, message: str) -> dict[str, Any]:
 
 @dataclass(slots=True)
 class Answer:
+    """Renders a response in one API's shape, whole or as events."""
+
     shape: Shape
     id: str
     model: str

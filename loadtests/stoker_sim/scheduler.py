@@ -23,6 +23,8 @@ _STEPS_AFTER_RETRACTION = 20
 
 @dataclass(slots=True)
 class _Prefill:
+    """A job whose context is being computed, chunk by chunk."""
+
     job: Job
     tokens: bytes
     branch: int

@@ -37,6 +37,8 @@ def small_socket(address: Any) -> socket.socket:
 
 
 class Caller:
+    """A client that sends random requests, sometimes slowly or rudely, and checks each answer."""
+
     def __init__(self, session: aiohttp.ClientSession, keyer: Keyer, words: Words, seed: str):
         self._session = session
         self._keyer = keyer

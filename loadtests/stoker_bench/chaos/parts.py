@@ -23,6 +23,8 @@ _STALL_SECONDS = 1.5
 
 
 class Operator(NamedTuple):
+    """How to run the operator beside the other parts."""
+
     command: Sequence[object]
     #: The addresses and ports that its pod objects have, for the replicas to listen on.
     pods: Sequence[tuple[str, int]]
@@ -30,6 +32,8 @@ class Operator(NamedTuple):
 
 @dataclass(eq=False)
 class Part:
+    """One process that faults are aimed at, with its history of outages."""
+
     kind: str
     command: Sequence[object]
     #: Answers once it is up. Without one, it is up when it has started.

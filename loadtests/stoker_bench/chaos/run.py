@@ -23,6 +23,8 @@ _COUNTS = ("in_flight", "queued_tokens", "queue_requests", "queue_bytes", "tenan
 
 
 class Verdict(NamedTuple):
+    """The faults of a run, and how its requests ended."""
+
     faults: Counter[str]
     endings: Counter[str]
     #: What was not back at zero when the load had stopped.

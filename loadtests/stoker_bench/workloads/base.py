@@ -54,6 +54,8 @@ class Words:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One request of a workload, with its time and the length of its answer."""
+
     #: Only the ratios matter: a run scales them to its own rate.
     at: float
     #: Builds the fields that make up the prompt.
@@ -79,6 +81,8 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """Requests in the order of their arrival."""
+
     name: str
     requests: list[Request]
     #: Each replica's cache, unless the user says otherwise.
@@ -87,6 +91,8 @@ class Workload:
 
 @dataclass(frozen=True, slots=True)
 class Size:
+    """How many requests to make, for how many replicas, from which seed."""
+
     requests: int
     replicas: int
     seed: int = 0

@@ -13,6 +13,8 @@ Sessions = Iterator[list[list[Step]]]
 
 
 class Writer:
+    """Makes the prompts of a generated workload from a seed."""
+
     def __init__(self, words: Words, size: Size) -> None:
         self.size = size
         self.chance = random.Random(size.seed)
@@ -127,6 +129,8 @@ def _moving(write: Writer) -> Sessions:
 
 
 class Recipe(NamedTuple):
+    """How to generate one workload."""
+
     about: str
     sessions: Callable[[Writer], Sessions]
     #: Sessions under way at once, on eight replicas.
