@@ -130,7 +130,7 @@ def record_resource(env, checkout, stack):
     server = stack.enter_context(RedisServer())
     flags = "--namespace", "default", "--redis-url", server.url
     stack.enter_context(Process("the operator", [*STOKER, "operator", *flags], env))
-    kubectl("wait", "--for=jsonpath={.status.digests}", "sreg/billing")
+    kubectl("wait", "--for=jsonpath={.status.versions}=3", "--timeout=90s", "sreg/billing")
     save_json("resource.json", json.loads(kubectl("get", "-f", example, "-o", "json")))
 
 
