@@ -1,21 +1,48 @@
-"""docs/first-token.svg, from the table in docs/benchmarks.md."""
+"""The first-token figure and its table, both from docs/first-token.csv."""
 
+import csv
 import math
-import re
 from collections.abc import Iterator
+from pathlib import Path
+
+#: For each workload, the file's rows by contender and number of routers.
+Results = dict[str, dict[tuple[str, int], dict[str, str]]]
 
 _ROUTERS = (("Stoker", "#2a9d6f"), ("smg", "#e69f22"), ("sglang-router", "#3d8bdb"))
 _LEFT, _WIDTH, _TOP, _ROW = 100, 600, 64, 24
 _LEAST_MS, _MOST_MS = 40, 50_000
 _TICKS = {100: "100 ms", 1000: "1 s", 10_000: "10 s"}
+_COLUMNS = ("Stoker", "With KV events", "smg", "sglang-router")
+_TABLE_START = "<!-- make generate writes this table from first-token.csv -->\n"
+_TABLE_END = "<!-- end of the table -->"
 
 
-def _rows(page: str) -> Iterator[tuple[str, list[int]]]:
-    table = page.partition("| p90 first token, ms |")[2].partition("\n\n")[0]
-    for line in table.splitlines()[2:]:
-        name, _, stoker, _, smg, sglang, _ = (cell.strip() for cell in line.strip("|").split("|"))
-        firsts = (re.split(r"[^\d,]", cell)[0] for cell in (stoker, smg, sglang))
-        yield name, [int(first.replace(",", "")) for first in firsts]
+def read_results(path: Path) -> Results:
+    results: Results = {}
+    for row in csv.DictReader(path.read_text().splitlines()):
+        results.setdefault(row["workload"], {})[row["contender"], int(row["routers"])] = row
+    return results
+
+
+def with_table(page: str, results: Results) -> str:
+    """The page, with the table between its two markers written anew."""
+    rows = [["p90 first token, ms", "Requests/s", *_COLUMNS, "Stoker over the best peer"]]
+    for workload, runs in results.items():
+        cells = [
+            " / ".join(_cell(runs[name, n]) for n in (1, 3) if (name, n) in runs)
+            for name in _COLUMNS
+        ]
+        times = ([int(runs[name, n]["p90_ms"]) for name, _ in _ROUTERS] for n in (1, 3))
+        ratios = " / ".join(f"{stoker / min(peers):.2f}" for stoker, *peers in times)
+        rows.append([workload, runs["Stoker", 1]["rate"], *cells, ratios])
+    head, *body = (f"| {' | '.join(row)} |\n" for row in rows)
+    table = "".join([head, "|---" * len(rows[0]) + "|\n", *body])
+    return page[: page.index(_TABLE_START)] + _TABLE_START + table + page[page.index(_TABLE_END) :]
+
+
+def _cell(run: dict[str, str]) -> str:
+    spread = f" ±{int(run['half_range_ms']):,}" if run["half_range_ms"] else ""
+    return f"{int(run['p90_ms']):,}{spread}{'†' if run['overloaded'] == 'yes' else ''}"
 
 
 def _x(ms: float) -> int:
@@ -42,8 +69,11 @@ def _shapes(rows: list[tuple[str, list[int]]], bottom: int) -> Iterator[str]:
             yield f'<circle cx="{_x(ms)}" cy="{y}" r="{radius}" fill="{colour}"/>'
 
 
-def first_token_chart(page: str) -> str:
-    rows = list(_rows(page))
+def first_token_chart(results: Results) -> str:
+    rows = [
+        (workload, [int(runs[name, 1]["p90_ms"]) for name, _ in _ROUTERS])
+        for workload, runs in results.items()
+    ]
     bottom = _TOP + _ROW * len(rows)
     size = f'width="{_LEFT + _WIDTH + 20}" height="{bottom + 28}"'
     head = (

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from scripts import reference, schemas
-from scripts.figure import first_token_chart
+from scripts.figure import first_token_chart, read_results, with_table
 from stoker_dashboards.build import dashboards
 
 ROOT = Path(__file__).parents[1]
@@ -20,9 +20,11 @@ DASHBOARDS = "charts/stoker/files/dashboards"
 
 
 def from_code() -> dict[str, str]:
+    results = read_results(ROOT / "docs/first-token.csv")
     return {
         "docs/reference.md": reference.page(),
-        "docs/first-token.svg": first_token_chart((ROOT / "docs/benchmarks.md").read_text()),
+        "docs/first-token.svg": first_token_chart(results),
+        "docs/benchmarks.md": with_table((ROOT / "docs/benchmarks.md").read_text(), results),
         "charts/stoker/values.yaml": schemas.values_file(),
         "charts/stoker/values.schema.json": schemas.values_schema(),
         "charts/stoker/crds/schemaregistry.yaml": schemas.crd(),
