@@ -17,7 +17,7 @@ from scripts.small_tokenizer import write_small_tokenizer
 from stoker.client import AnswerError, Client
 from stoker.errors import StokerError
 from stoker_bench.fleet import simulated_fleet
-from stoker_bench.processes import STOKER, Process, local_opener
+from stoker_bench.processes import STOKER, Process, open_local
 from stoker_sim.server import ReplicaConfig
 
 SYSTEM = "You are a geography tutor. Answer in one short sentence, and never add anything else."
@@ -52,7 +52,6 @@ def start_replicas(stack: ExitStack) -> list[str]:
 
 
 def converse(url: str) -> None:
-    direct = local_opener()
     messages = [{"role": "system", "content": SYSTEM}]
     for question in QUESTIONS:
         messages.append({"role": "user", "content": question})
@@ -61,7 +60,7 @@ def converse(url: str) -> None:
         request = urllib.request.Request(
             f"{url}/chat/completions", json.dumps(body).encode(), headers
         )
-        with direct.open(request) as response:
+        with open_local(request) as response:
             answer, replica = json.load(response), response.headers["x-stoker-replica"]
         usage, text = answer["usage"], answer["choices"][0]["message"]["content"]
         messages.append({"role": "assistant", "content": text})

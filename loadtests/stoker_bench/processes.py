@@ -17,17 +17,14 @@ import psutil
 from stoker.errors import StokerError
 
 STOKER = (sys.executable, "-m", "stoker_cli")
-
-
-def local_opener() -> urllib.request.OpenerDirector:
-    """It ignores the shell's proxy settings, which do not apply to loopback."""
-    return urllib.request.build_opener(urllib.request.ProxyHandler({}))
+#: `urlopen` without the shell's proxy settings, which do not apply to loopback.
+open_local = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
 
 def fetch(url: str) -> bytes | None:
     """The body, or None for any failure."""
     try:
-        with local_opener().open(url, timeout=5) as answer:
+        with open_local(url, timeout=5) as answer:
             return bytes(answer.read())
     except urllib.error.HTTPError as error:
         error.close()

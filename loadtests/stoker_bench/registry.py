@@ -14,7 +14,7 @@ from stoker.schemas.modes import Kind
 from stoker.schemas.text import digest_of, spell
 from stoker_bench.fleet import simulated_fleet
 from stoker_bench.model import MODEL
-from stoker_bench.processes import local_opener
+from stoker_bench.processes import open_local
 from stoker_bench.redis_server import RedisServer
 from stoker_bench.routers import Contender, start_routers
 from stoker_bench.tables import Table
@@ -69,10 +69,9 @@ def _start(contender: Contender, workers: Sequence[str]) -> list[float]:
 
 
 def _refusal_ms(url: str, body: bytes, status: int) -> float:
-    direct = local_opener()
     began = perf_counter()
     try:
-        direct.open(url, body).close()
+        open_local(url, body).close()
     except urllib.error.HTTPError as error:
         error.close()
         if error.code == status:

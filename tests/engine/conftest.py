@@ -7,7 +7,7 @@ from scripts.engines import VERSION, real_engines
 from stoker.prompts.dialect import Dialect, Release
 from stoker.prompts.loading import load_model_files
 from stoker_bench.model import CHAT_TEMPLATE
-from stoker_bench.processes import local_opener
+from stoker_bench.processes import open_local
 from stoker_sim.ports import free_ports
 
 CACHE_TOKENS = 1200
@@ -49,7 +49,6 @@ def engine_pair(engine_dir):
 @pytest.fixture
 def engines(engine_pair):
     """The pair, with empty caches."""
-    direct = local_opener()
     for url in engine_pair:
-        direct.open(f"{url}/flush_cache?timeout=60", b"").close()
+        open_local(f"{url}/flush_cache?timeout=60", b"").close()
     return engine_pair
