@@ -127,12 +127,14 @@ def chaos(arguments: Namespace) -> int:
     return 1 if verdict.violations else 0
 
 
-def soak(arguments: Namespace) -> None:
+def soak(arguments: Namespace) -> int:
     _clean_up_on_sigterm()
     sizes = arguments.streams, arguments.requests, arguments.prompt_tokens
     with progress(STEPS) as step:
-        tables = measure_soak(arguments.tokenizer_path, *sizes, step)
+        tables, violations = measure_soak(arguments.tokenizer_path, *sizes, step)
     print_tables(tables)
+    print("\n".join(f"Wrong: {each}" for each in violations) or "Memory stayed within its bounds.")
+    return 1 if violations else 0
 
 
 def compare(arguments: Namespace) -> None:

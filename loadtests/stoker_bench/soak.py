@@ -2,7 +2,7 @@
 
 import asyncio
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count, pairwise
 from time import monotonic
@@ -28,11 +28,32 @@ _ROUTE = "/v1/chat/completions"
 _AT_ONCE = 32
 _TENTHS = 10
 STEPS = _TENTHS + 2
+# The manual's sizing of a router: its base, and each open stream with a body of 1,000 tokens.
+_BASE_MIB, _STREAM_KIB = 150, 25 + 6
+#: Over the last seven tenths of the requests. Less would trip on the allocator's noise, and this
+#: finds a leak of 12 bytes a request in a million.
+_GROWTH_MIB = 8
+#: A short run's index and caches are still filling: by this much a request, for this many.
+_FILLING_KIB, _FILLING_REQUESTS = 2, 100_000
+
+
+def memory_violations(
+    streams: int, peak: float, requests: int, over_time: Sequence[float]
+) -> list[str]:
+    """`peak` is the RSS with that many streams open, and `over_time` after each tenth, in MiB."""
+    found = []
+    if peak > (bound := _BASE_MIB + streams * _STREAM_KIB / 1024):
+        found.append(f"{streams:,} streams took {peak:.0f} MiB, and the bound is {bound:.0f}")
+    filling = max(min(requests, _FILLING_REQUESTS) - 0.3 * requests, 0) * _FILLING_KIB / 1024
+    if (growth := over_time[-1] - over_time[2]) > (bound := _GROWTH_MIB + filling):
+        found.append(f"memory grew by {growth:.0f} MiB, and the bound is {bound:.0f}")
+    return found
 
 
 def measure_soak(
     tokenizer: str, streams: int, requests: int, prompt: int, on_step: Callable[[], object]
-) -> list[Table]:
+) -> tuple[list[Table], list[str]]:
+    """Returns the figures, and each bound on memory that was passed."""
     raise_file_limit()
     words, folder = load_words(tokenizer), str(find_tokenizer(tokenizer))
 
@@ -46,15 +67,15 @@ def measure_soak(
             yield running
 
     with router(step=0.5, cache=4_000_000) as running:
-        held = uvloop.run(_many_streams(running, words, streams))
+        held, peak = uvloop.run(_many_streams(running, words, streams))
     on_step()
     # The engine's tokenizer would stall its own streams, so those go to a fleet of their own.
     with _two_models(folder) as running:
         lengths = uvloop.run(_long_prompts(running, words, prompt))
     on_step()
     with router(step=0.0005, cache=400_000) as running:
-        memory = uvloop.run(_many_requests(running, words, requests, on_step))
-    return [held, lengths, memory]
+        memory, over_time = uvloop.run(_many_requests(running, words, requests, on_step))
+    return [held, lengths, memory], memory_violations(streams, peak, requests, over_time)
 
 
 @contextmanager
@@ -90,7 +111,7 @@ def _check(status: int, answer: bytes) -> None:
         raise StokerError(f"a request failed with {status}: {answer[-200:]!r}")
 
 
-async def _many_streams(router: RunningRouter, words: Words, streams: int) -> Table:
+async def _many_streams(router: RunningRouter, words: Words, streams: int) -> tuple[Table, float]:
     """Each gets two tokens a second, for long enough that all are open together."""
     answer, open_now, most_open, peak = 16 + streams // 100, 0, 0, 0.0
     starting = asyncio.Semaphore(1000)
@@ -113,7 +134,8 @@ async def _many_streams(router: RunningRouter, words: Words, streams: int) -> Ta
             await asyncio.wait([running], timeout=0.2)
         await running
     columns = ["streams", "open at once", "peak RSS MiB"]
-    return Table("Streams on one router", columns, [[f"{streams}", f"{most_open}", f"{peak:.0f}"]])
+    row = [f"{streams}", f"{most_open}", f"{peak:.0f}"]
+    return Table("Streams on one router", columns, [row]), peak
 
 
 async def _long_prompts(router: RunningRouter, words: Words, longest: int) -> Table:
@@ -147,7 +169,7 @@ async def _long_prompts(router: RunningRouter, words: Words, longest: int) -> Ta
 
 async def _many_requests(
     router: RunningRouter, words: Words, requests: int, on_step: Callable[[], object]
-) -> Table:
+) -> tuple[Table, list[float]]:
     """One in eight streams, and each has a bearer token of its own."""
 
     async def client(numbers: Iterator[int]) -> None:
@@ -155,11 +177,12 @@ async def _many_requests(
             body = _body(words, number, 400, 1 if number % 8 else 3)
             await _answered(session, router.url, body, number)
 
-    rows = []
+    rows, sizes = [], []
     async with client_session() as session:
         for start, stop in pairwise(requests * tenth // _TENTHS for tenth in range(_TENTHS + 1)):
             numbers = iter(range(start, stop))
             await asyncio.gather(*(client(numbers) for _ in range(_AT_ONCE)))
-            rows.append([f"{stop}", f"{router.process.rss_mib():.0f}"])
+            sizes.append(router.process.rss_mib())
+            rows.append([f"{stop}", f"{sizes[-1]:.0f}"])
             on_step()
-    return Table("Memory over many requests", ["requests", "RSS MiB"], rows)
+    return Table("Memory over many requests", ["requests", "RSS MiB"], rows), sizes

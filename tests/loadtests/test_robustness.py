@@ -2,6 +2,7 @@
 
 import pytest
 
+from stoker_bench.soak import memory_violations
 from stoker_cli.main import run
 from tests.loadtests.test_rollout_and_registry import row
 
@@ -23,8 +24,16 @@ def test_every_request_ends_well_through_each_fault_of_each_part(redis, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:Sending a large body")
-def test_the_soak_runs_to_its_end(capsys):
-    assert run(["bench", "soak", "--streams=300", "--requests=2000", "--prompt-tokens=200000"]) == 0
+def test_a_soak_stays_within_its_bounds_on_memory(capsys):
+    status = run(["bench", "soak", "--streams=300", "--requests=2000", "--prompt-tokens=200000"])
     output = capsys.readouterr().out
+    assert status == 0, output
     assert row(output, "300 ")[0] == "300"
     assert row(output, "200000 ") and row(output, "2000 ")
+
+
+def test_a_leak_or_heavy_streams_fail_the_soak():
+    steady, leaking = [100, 128, *[133] * 8], range(100, 120, 2)
+    assert memory_violations(5000, 257, 10**6, steady) == []
+    assert "5,000 streams took 320 MiB" in memory_violations(5000, 320, 10**6, steady)[0]
+    assert "grew by 14 MiB" in memory_violations(5000, 257, 10**6, leaking)[0]
