@@ -6,11 +6,11 @@ IN_CLUSTER := $(BIN)/python -m scripts.cluster.run
 # Start-up is several times slower without bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test fast cluster lint generate lock templates long bench chaos soak fuzz
+.PHONY: help run test fast cluster lint generate lock templates long bench chaos soak fuzz gpu-check
 .DEFAULT_GOAL := help
 
 help: ## List these targets
-	@awk -F':.*## ' '/^[a-z]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
+	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
 
 run: $(READY) ## Two SGLang replicas behind the router, until Ctrl-C
 	@exec $(BIN)/python -m scripts.demo
@@ -55,7 +55,11 @@ bench: $(READY) ## The main figures of docs/benchmarks.md (about an hour)
 	$(BIN)/stoker bench registry
 	$(BIN)/stoker bench rollout
 	$(BIN)/stoker bench fairness
+	$(BIN)/stoker bench agents --virtual --routers 1 3
 	$(BIN)/stoker bench compare --routers 1 3 --goodput
+
+gpu-check: $(READY) ## Contract, race and step times on this machine's GPU; takes MODEL and HARDWARE
+	$(BIN)/python -m scripts.gpu_check $(MODEL:%=--model=%) $(HARDWARE:%=--hardware=%)
 
 lock: $(READY) ## Pin the development environment again
 	$(BIN)/pip install -q uv

@@ -92,7 +92,7 @@ def engine_dir():
     if lack := engine_lacks():
         unavailable(lack)
     with patch.dict(os.environ, SHELL, clear=True):  # the model does come from the Hub
-        return install_engine()
+        return install_engine(SHELL.get("STOKER_ENGINE_DEVICE", "cpu"))
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def test_every_command_flag_and_make_target_exists():
     for line in commands("stoker "):
         parser.parse_args(shlex.split(line, comments=True)[1:])
     everything = "".join(page.read_text() for page in PAGES)
-    targets = set(re.findall(r"(?:^|`)make (\w+)", everything, re.M))
+    targets = set(re.findall(r"(?:^|`)make ([\w-]+)", everything, re.M))
     assert len(targets) > 5 and [name for name in targets if f"\n{name}:" not in makefile] == []
 
 

@@ -134,6 +134,20 @@ class Author:
         return self._chance.randint(least, most)
 
 
+def shrunk(script: Script, times: int, turns: int) -> Script:
+    """Its first turns, that many times shorter, for an engine that is slow."""
+
+    def shorter(message: Message) -> Message:
+        spans = (span._replace(tokens=max(span.tokens // times, 3)) for span in message.spans)
+        return Message(message.role, tuple(spans))
+
+    kept = [
+        Turn(turn.pause, tuple(map(shorter, turn.messages)), max(turn.answer // times, 1))
+        for turn in script.turns[:turns]
+    ]
+    return Script(kept, script.kind)
+
+
 def _is_replayed(call: dict[str, Any]) -> bool:
     return call["type"] != "subagent" and 2048 <= int(call["in"]) <= _LONGEST_RECORDED_PROMPT
 
