@@ -1,14 +1,14 @@
 """The one place where users' files become text."""
 
-import gzip
 import io
 import json
 import sys
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TextIO
+
+from xopen import xopen
 
 from stoker.errors import StokerError, first_line
 
@@ -52,18 +52,20 @@ def _without_marks(text: str) -> str:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8, -16 or -32 text, gzipped or not, with any line ending."""
+    """Open UTF-8, -16 or -32 text, compressed or not, with any line ending."""
     try:
         with (
-            open(sys.stdin.fileno(), "rb", closefd=False)
-            if path == Path("-")
-            else path.open("rb") as file
+            nullcontext(sys.stdin) if path == Path("-") else path.open("rb") as named,
+            # Without its name, xopen goes by the content: browsers unpack a .gz and keep the name.
+            open(named.fileno(), "rb", closefd=False) as file,
+            io.BufferedReader(xopen(file, "rb", threads=0)) as content,  # type: ignore[type-var]
+            io.TextIOWrapper(content, json.detect_encoding(content.peek(4))) as text,
         ):
-            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            with io.TextIOWrapper(source, json.detect_encoding(source.peek(4)[:4])) as text:
-                yield text
+            yield text
+    except StokerError:
+        raise
     except UnicodeError:
         raise StokerError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, EOFError, zlib.error) as error:
+    except Exception as error:  # each decompressor has an error of its own
         reason = getattr(error, "strerror", None) or first_line(error)
         raise StokerError(f"cannot read {path}: {reason}") from None
