@@ -41,7 +41,8 @@ class RouterError(Exception):
     def __init__(
         self, status: int, code: str, message: str, headers: bytes = b"", **details: Any
     ) -> None:
-        super().__init__(message)
+        # It may quote half a surrogate pair from the request, which JSON encoders refuse.
+        super().__init__(message.encode(errors="backslashreplace").decode())
         self.status = status
         self.code = code
         self.headers = headers

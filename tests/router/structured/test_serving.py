@@ -187,6 +187,7 @@ async def test_half_a_surrogate_pair_is_refused_by_name_wherever_it_stands(fleet
     assert all("surrogate" in reply.json["error"]["message"] for reply in replies)
     for name in (half, f"tags@{half}"):
         assert (await served.post(json.dumps(chat(**by_name(name))).encode())).status in (404, 422)
+    assert (await served.post(json.dumps(chat(model=half)).encode())).status == 404
     export = json.dumps({"format": 1, "records": {half: {}}}).encode()
     assert (await served.admin.post(export, "/v1/import")).status == 422
 
