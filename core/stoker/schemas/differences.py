@@ -39,6 +39,7 @@ _RANGES = {
     "array": frozenset({"minItems", "maxItems"}),
     "object": frozenset({"minProperties", "maxProperties"}),
 }
+_NOT_INLINE = "except in a schema that is sent inline on the engine's own routes"
 _DECIMALS = 6
 _MAX_REFERENCES_FOLLOWED = 8
 
@@ -53,7 +54,7 @@ def differences(root: Schema, relaxed: Node, relaxations: dict[str, str]) -> Ite
         else:
             yield from _by_type(node, path)
     for node, path in walk(root):
-        yield from _unanchored(node, path, relaxations)
+        yield from _rewritten_patterns(node, path, relaxations)
 
 
 def _unenforced(path: str, keyword: str, message: str, remedy: str = _CHECKED_LATER) -> Finding:
@@ -158,6 +159,9 @@ def _in_pattern(pattern: str, path: str, keyword: str) -> Iterator[Finding]:
         yield _unenforced(path, keyword, "the engine ignores lookaheads")
     if patterns.has_inner_anchor(pattern):
         yield _unenforced(path, keyword, "the engine ignores ^ and $ inside a pattern")
+    if patterns.may_be_miscounted(pattern):
+        message = "the engine sometimes miscounts x*x, and a group that ends in {m,n}"
+        yield Finding("rough-pattern", "advice", pointer(path, keyword), message, _CHECKED_LATER)
     if patterns.needs_escapes(pattern):
         message = "the engine leaves out a quote, backslash or line break here, or writes it bare"
         yield _unwritable(path, keyword, message, "drop the pattern, and check the text yourself")
@@ -165,21 +169,21 @@ def _in_pattern(pattern: str, path: str, keyword: str) -> Iterator[Finding]:
         yield _no_escapes(path, keyword)
 
 
-def _unanchored(node: Node, path: str, relaxations: dict[str, str]) -> Iterator[Finding]:
+def _rewritten_patterns(node: Node, path: str, relaxations: dict[str, str]) -> Iterator[Finding]:
     written = {
         "pattern": [node["pattern"]] if "pattern" in node else [],
         "patternProperties": node.get("patternProperties", ()),
     }
     for keyword, its_patterns in written.items():
-        where = pointer(path, keyword)
-        if where not in relaxations and any(patterns.padded(p) != p for p in its_patterns):
-            message = (
-                "the engine anchors a pattern at both ends: Stoker pads this one to keep its "
-                "meaning, except in a schema that is sent inline on the engine's own routes"
-            )
-            yield Finding(
-                "unanchored", "advice", where, message, "write ^...$, with .* for any text"
-            )
+        if (where := pointer(path, keyword)) in relaxations:
+            continue
+        if any(patterns.padded(pattern) != pattern for pattern in its_patterns):
+            message = f"the engine anchors a pattern at both ends: Stoker pads it, {_NOT_INLINE}"
+            remedy = "write ^...$, with .* for any text"
+            yield Finding("unanchored", "advice", where, message, remedy)
+        if any(patterns.with_counted_groups(pattern) != pattern for pattern in its_patterns):
+            message = f"the engine misreads a repeat in (...)?: Stoker mends it, {_NOT_INLINE}"
+            yield Finding("optional-group", "advice", where, message, "write {0,1} for its ?")
 
 
 def _in_numbers(node: Node, path: str) -> Iterator[Finding]:

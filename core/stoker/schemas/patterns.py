@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from stoker.schemas.text import SchemaError
 from stoker.schemas.validation import matches
@@ -52,7 +52,7 @@ def foreign_part(pattern: str) -> str | None:
 
 def for_engine(pattern: str) -> str:
     """A schema's pattern, written so that the engine gives it its JSON Schema meaning."""
-    pattern = padded(pattern)
+    pattern = with_counted_groups(padded(pattern))
     if not allows_escapes(pattern):
         return pattern
     # One character beyond ASCII, and xgrammar lets `.` or a class write a bare quote.
@@ -72,6 +72,33 @@ def padded(pattern: str) -> str:
             text += _ANY_TEXT
         branches.append(text)
     return "|".join(branches)
+
+
+def with_counted_groups(pattern: str) -> str:
+    """Writes `(ab+)?` as `(ab+){0,1}`. In xgrammar, the first also matches `b`."""
+    tokens = list(_tokens(pattern))
+    #: For each open group, whether it holds a repeat.
+    has_repeat = [False]
+    for at, token in enumerate(tokens):
+        if token[0] == "(":
+            has_repeat.append(False)
+        elif token == ")" and len(has_repeat) > 1 and has_repeat.pop():
+            has_repeat[-1] = True
+            if tokens[at + 1 : at + 2] == ["?"]:
+                tokens[at + 1] = "{0,1}"
+        elif token in ("*", "+") or (token[0] == "{" and "," in token):
+            has_repeat[-1] = True
+    return "".join(tokens)
+
+
+def may_be_miscounted(pattern: str) -> bool:
+    """Whether it has a form in which xgrammar has been seen to miscount: `a*a`, or `(a{1,2})`."""
+    tokens = list(_tokens(pattern))
+    if any(one[0] == "{" and "," in one and other in ")|" for one, other in pairwise(tokens)):
+        return True
+    flat = [token for token in tokens if token[0] not in "()"]
+    triples = zip(flat, flat[1:], flat[2:], strict=False)
+    return any(star == "*" and before == after for before, star, after in triples)
 
 
 def has_inner_anchor(pattern: str) -> bool:

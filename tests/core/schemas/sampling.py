@@ -19,10 +19,18 @@ PATTERN_PARTS = [
 
 
 def random_pattern(dice):
+    def sequence(parts, depth):
+        def part():
+            if depth and dice.random() < 0.4:
+                choices = [sequence(parts, depth - 1) for _ in range(dice.randint(1, 2))]
+                return f"({'|'.join(choices)})"
+            return dice.choice(parts)
+
+        repeats = dice.choices(["", "", "", "+", "*", "?", "{2}", "{1,3}"], k=dice.randint(1, 3))
+        return "".join(part() + repeat for repeat in repeats)
+
     def branch():
-        parts = dice.choices(PATTERN_PARTS, k=dice.randint(1, 3))
-        repeats = dice.choices(["", "", "", "+", "*", "?", "{2}", "{1,3}"], k=len(parts))
-        body = "".join(part + repeat for part, repeat in zip(parts, repeats, strict=True))
+        body = sequence(PATTERN_PARTS, 0) if dice.random() < 0.6 else sequence("abc", 2)
         return dice.choice(["^", "^", ""]) + body + dice.choice(["$", "$", ""])
 
     return "|".join(branch() for _ in range(dice.choice([1, 1, 1, 2])))

@@ -41,6 +41,7 @@ EXCUSES = {
         "unenforced": "",
         "unwritable": "",
         "rough-format": '"',
+        "rough-pattern": '"',
     },
     "cannot write a valid value": {
         "unenforced": "",
@@ -191,6 +192,13 @@ def test_lint_foresees_every_disagreement_on_real_schemas(xgrammar, corpus, step
     cases = [(node, ()) for node in levels.values()]
     cases += [(row["schema"], [test["data"] for test in row["tests"]]) for row in rows]
     assert assert_lint_foresees(xgrammar, cases[::step])["schemas"] > 0.9 * len(cases) / step
+
+
+def test_an_optional_group_is_written_whole_or_not_at_all(xgrammar):
+    schema, texts = STRING | {"pattern": r"^\d(\.\d+)?$"}, ['"1"', '"1.5"', '"15"']
+    assert xgrammar(json.dumps(schema), read=texts)["accepted"] == texts
+    assert xgrammar(show(schema).text, read=texts)["accepted"] == texts[:2]
+    assert [finding.rule for finding in lint(schema)] == ["optional-group"]
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,7 @@ def test_a_schema_that_cannot_work_is_refused_with_the_cause(schema, cause):
         (STRING | {"maxLength": 30}, "no-escapes", "#/maxLength"),
         (STRING | {"pattern": "^.+$"}, "no-escapes", "#/pattern"),
         (STRING | {"pattern": '^"a"$'}, "unwritable", "#/pattern"),
+        (STRING | {"pattern": "^c*cc[ab]$"}, "rough-pattern", "#/pattern"),
         ({"type": "number", "maximum": 1}, "few-decimals", "#/maximum"),
         (STRING | {"format": "date"}, "rough-format", "#"),
         ({"type": "object", "properties": {}}, "undeclared", "#"),
