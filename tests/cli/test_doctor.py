@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 
 from stoker.prompts.blocks import pack
+from stoker.prompts.dialect import Dialect, Release
 from stoker.prompts.keyer import Keyer
 from stoker.runtime.service import serving
 from stoker_cli.doctor.host import check_host
@@ -44,10 +45,13 @@ async def test_each_fault_of_an_engine_is_named(bed, doctor, model_files, by_rou
     own_template = await asyncio.to_thread(model_files.keyer)
     with_a_begin_token = Keyer(copy.copy(model_files.encoder))
     with_a_begin_token.encoder.raw_prefix = pack([1])
+    older = copy.copy(bed.keyer)
+    older.dialect = Dialect(Release.V0_5_22)
     faults = {
         "radix_cache": {"server_info": PARSER | {"disable_radix_cache": True}},
         "cache_report": {"cache_report": False},
         "tool_parser": {"server_info": {}},
+        "version": {"server_info": PARSER | {"version": "0.5.18"}, "keyer": older},
         "tokenizer": {"keyer": with_a_begin_token},
         "template": {"keyer": Keyer(model_files.encoder)},
         "template_tools": {"keyer": own_template, "chat_template": None, "model": "plain"},

@@ -123,7 +123,8 @@ async def test_sglangs_load_generator_runs_through_it(run, served, engine_dir, t
     # It imports `datasets` for downloads that this run does not make.
     start = (
         "import runpy, sys, unittest.mock; sys.modules['datasets'] = unittest.mock.Mock("
-        "__spec__=unittest.mock.Mock()); runpy.run_module('sglang.bench_serving', {}, '__main__')"
+        "__spec__=unittest.mock.Mock()); "
+        "runpy.run_module('sglang.benchmark.serving', {}, '__main__')"
     )
     served.env["HOME"] = str(tmp_path)
     said = await run(engine_dir / "bin/python", "-c", start, *flags.split())

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from scripts.engines import real_engines
+from scripts.engines import VERSION, real_engines
 from stoker.prompts.blocks import unpack
 from stoker.runtime.files import read_jsonl
 from stoker.wire.apis import Shape
@@ -68,6 +68,8 @@ async def test_token_ids_are_the_engines(bed, corpus, template, engine, tokenize
         tokenizer_dir,
         "--chat-template",
         template,
+        "--engine-version",
+        VERSION,
         "-",
     ]
     log = "\n".join(json.dumps(body) for body, _ in accepted)

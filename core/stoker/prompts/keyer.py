@@ -20,9 +20,10 @@ from stoker.prompts.blocks import (
 )
 from stoker.prompts.chat import Rendered, render_chat
 from stoker.prompts.dialect import Dialect
-from stoker.prompts.encoder import Encoder
+from stoker.prompts.encoder import CHARS_PER_TOKEN, Encoder
 from stoker.prompts.media import NOMINAL_TOKENS, PLACEHOLDER, MediaSizes, media_placeholder
 from stoker.prompts.messages_api import chat_from_messages
+from stoker.prompts.outline import outline
 from stoker.prompts.responses_api import chat_from_responses
 from stoker.prompts.template import ChatTemplate
 from stoker.wire.apis import UNSALTED, Shape
@@ -37,8 +38,12 @@ PLAIN_TEMPLATE = (
 #: How much of a prompt is tokenized when no engine has said what it can take.
 DEFAULT_CONTEXT = 2**20
 _RAW_PROMPT_FIELDS = {Shape.COMPLETION: "prompt", Shape.GENERATE: "text", Shape.EMBEDDING: "input"}
-_MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
-_SEED_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path", *_MEDIA_FIELDS})
+_MEDIA_FIELDS = frozenset({"image_data", "video_data", "audio_data"})
+_SEED_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path"})
+# A batch is tokenized for this many tokens, and the rest of it is measured by its length.
+# A short prompt costs as much time as `_LEAST_COST` tokens do.
+_BATCH_TOKENS = 2**20
+_LEAST_COST = 32
 
 Prompt = Rendered | str | list[int]
 
@@ -83,7 +88,10 @@ class Keyer:
         """The request's prompt, or each prompt of its batch."""
         if shape in _RAW_PROMPT_FIELDS:
             raw = body.get("input_ids") or body[_RAW_PROMPT_FIELDS[shape]]
-            return raw if isinstance(raw, list) and not isinstance(raw[0], int) else [raw]
+            batch = raw if isinstance(raw, list) and not isinstance(raw[0], int) else [raw]
+            if shape is not Shape.GENERATE or _MEDIA_FIELDS.isdisjoint(body):
+                return batch
+            return [self._behind_its_media(batch[0], body), *batch[1:]]
         if shape is not Shape.CHAT:
             body = self.as_chat(shape, body)
         elif body.get("input_ids"):
@@ -124,12 +132,36 @@ class Keyer:
         seed = self._seed(shape, body, model, adapter)
         first, *others = self.prompts(shape, body)
         key = self._key(seed, first)
+        budget = _BATCH_TOKENS
         for other in others:
-            sibling = self._key(seed, other)
+            if budget > 0:
+                sibling = self._key(seed, other)
+                budget -= max(sibling.tokens, _LEAST_COST)
+            else:
+                size = len(other) // CHARS_PER_TOKEN if isinstance(other, str) else len(other)
+                sibling = Key(size, [])
             shared = len(commonprefix([key.blocks, sibling.blocks]))  # noqa: RUF071
             key.longest = max(key.longest or key.tokens, sibling.tokens)
             key.tokens += sibling.tokens - tokens_in(shared)
         return key
+
+    def key_of_outline(
+        self, shape: Shape, body: dict[str, Any], model: str, adapter: str = ""
+    ) -> Key:
+        """The key of a request that `key` cannot render, made from the text that it has."""
+        return self._key(self._seed(shape, body, model, adapter), outline(body))
+
+    def _behind_its_media(self, prompt: str | list[int], body: dict[str, Any]) -> Prompt:
+        """Only the model knows where in a raw prompt its media go, so they are put first."""
+        media = "".join(
+            media_placeholder(field.removesuffix("_data"), source)
+            for field in sorted(_MEDIA_FIELDS)
+            for source in _flattened(body.get(field))
+        )
+        if not media:
+            return prompt
+        text = prompt if isinstance(prompt, str) else self.encoder.decode(prompt)
+        return Rendered(media + text, has_media=True)
 
     def _seed(self, shape: Shape, body: dict[str, Any], model: str, adapter: str) -> Chain:
         if _SEED_FIELDS.isdisjoint(body):
@@ -202,11 +234,13 @@ def partition_of(shape: Shape, body: dict[str, Any], adapter: str) -> Partition:
         adapter = adapter or _first(body.get("lora_path"))
     if shape in UNSALTED:
         return Partition(adapter)
-    extra_key = _first(body.get("extra_key"))
-    if shape is Shape.GENERATE:
-        fields = (field for field in _MEDIA_FIELDS if body.get(field))
-        extra_key += "".join(media_placeholder(f.removesuffix("_data"), body[f]) for f in fields)
-    return Partition(adapter, _first(body.get("cache_salt")), extra_key)
+    return Partition(adapter, _first(body.get("cache_salt")), _first(body.get("extra_key")))
+
+
+def _flattened(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return [item for inner in value for item in _flattened(inner)]
+    return [value] if value else []
 
 
 def _first(value: Any) -> str:

@@ -5,14 +5,16 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from stoker.engine.upstream import UnreachableError, UpstreamError
-from stoker.prompts.blocks import unpack
+from stoker.prompts.dialect import version_number
 from stoker.prompts.keyer import Keyer
+from stoker.prompts.verification import Question, own_ids
 from stoker.runtime.checks import Check, Level
 from stoker.wire.apis import CHAT, Shape
 from stoker.wire.reports import ServerInfo
 from stoker_router.fleet.worker import Worker
 
 _SECONDS = 10
+_OLDEST_SUPPORTED = (0, 5, 23)
 _TEXT = "Größe 42:  7 naïve tokens, 你好,\n\tand an end."
 _MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": _TEXT}]
 _TOOL = {"name": "weather", "description": "Look it up.", "parameters": {"type": "object"}}
@@ -48,6 +50,9 @@ async def _examine(worker: Worker, keyer_for: KeyerFor) -> list[Check]:
 
 
 def _flags(info: ServerInfo) -> Iterator[tuple[Level, str, str, str]]:
+    if (version_number(info.version) or _OLDEST_SUPPORTED) < _OLDEST_SUPPORTED:
+        problem = f"runs SGLang {info.version}, which is older than Stoker supports"
+        yield Level.WARNING, "version", problem, "Upgrade it to 0.5.23 or later."
     if info.is_embedding:
         return
     if info.disable_radix_cache:
@@ -69,7 +74,7 @@ async def _prompts(
         """The engine's ids, and whether ours differ."""
         theirs = await worker.tokenize({"model": info.served_model_name, **body})
         try:
-            ours = unpack(keyer.tokens(keyer.prompts(shape, body)[0]))
+            ours = own_ids(keyer, Question(shape, body))
         except Exception:  # a template may raise anything
             ours = []
         return theirs, theirs is not None and theirs != ours
@@ -87,7 +92,7 @@ async def _prompts(
         return [(Level.ERROR, "tokenizer", "makes other tokens than Stoker does", fix)]
     plain, plain_differs = await compare(Shape.CHAT, messages=_MESSAGES)
     with_tools, tools_differ = await compare(Shape.CHAT, messages=_MESSAGES, tools=_TOOLS)
-    if plain_differs or tools_differ:
+    if (plain_differs or tools_differ) and not keyer.dialect.renders_in_code:
         fix = (
             f"Give Stoker --chat-template with {info.chat_template or 'the template of the model'}."
         )

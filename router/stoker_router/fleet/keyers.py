@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from stoker.prompts.dialect import Dialect
 from stoker.prompts.keyer import Keyer
 from stoker.prompts.loading import ModelFiles, load_model_files
 from stoker.wire.reports import ServerInfo
@@ -30,6 +31,7 @@ class Keyers:
             self._reported[reported] = load_model_files(*reported)
         files = self._loaded[path] if path else self._reported[reported]
         template = self._templates.get(model) or self._templates.get(None) or info.chat_template
+        dialect = Dialect.of(info)
         if template and not Path(template).is_file():
             log.warning(
                 "%s uses the chat template %s, which is not here; give --chat-template. "
@@ -37,5 +39,6 @@ class Keyers:
                 model,
                 template,
             )
-            return Keyer(files.encoder)
-        return files.keyer(Path(template) if template else None, info.default_chat_template_kwargs)
+            return Keyer(files.encoder, dialect=files.family.complete(dialect, has_template=True))
+        arguments = info.default_chat_template_kwargs
+        return files.keyer(Path(template) if template else None, arguments, dialect)

@@ -7,7 +7,9 @@ import msgspec
 
 from stoker.errors import StokerError
 from stoker.hot.store import scope_of
+from stoker.prompts.dialect import Dialect
 from stoker.prompts.loading import ModelFiles
+from stoker.prompts.verification import Verifier
 from stoker.runtime.tasks import in_daemon_thread
 from stoker.wire.reports import ServerInfo
 from stoker_router.fleet.keyers import Keyers
@@ -19,17 +21,19 @@ _RETRY_SECONDS = 300
 
 def rendering_name(info: ServerInfo) -> str:
     """Equal for two workers if, as far as they say, they make the same tokens of a request."""
-    sources = scope_of(info), info.chat_template, info.default_chat_template_kwargs
+    template = info.chat_template, info.default_chat_template_kwargs
+    sources = scope_of(info), *template, repr(Dialect.of(info))
     return msgspec.json.encode(sources, order="sorted").decode()
 
 
 class Rendering:
-    """A tokenizer and a template. Until they have loaded, requests are keyed by their text."""
+    """A tokenizer, a template and a dialect. Until they load, requests are keyed by their text."""
 
     def __init__(self, info: ServerInfo, keyers: Keyers) -> None:
         self.name = rendering_name(info)
         self.info = info
-        self.keyer = ModelFiles().keyer()
+        self.keyer = ModelFiles().keyer(dialect=Dialect.of(info))
+        self.verifier = Verifier(self.keyer)
         #: Set once the tokenizer has loaded, or has failed to.
         self.settled = asyncio.Event()
         #: Where what is learned with this tokenizer is kept; empty while there is none.
@@ -43,6 +47,7 @@ class Rendering:
         while True:
             try:
                 self.keyer = await in_daemon_thread(self._keyers.for_engine, self.info)
+                self.verifier, self.check_tokens_at = Verifier(self.keyer), 0.0
                 self.hot_scope = scope_of(self.info)
                 return
             except StokerError as error:

@@ -9,6 +9,7 @@ import msgspec
 
 from stoker.engine.client import AnswerError, EngineClient
 from stoker.engine.upstream import ShortageError, UpstreamError
+from stoker.prompts.dialect import Dialect
 from stoker.scheduling.speeds import UNLIMITED
 from stoker.wire.reports import IS_BUSY, ServerInfo
 from stoker_router.http.exchange import Exchange
@@ -40,7 +41,10 @@ class Identity(msgspec.Struct, frozen=True):
     @property
     def context_tokens(self) -> int:
         tokens = self.cards.get(self.info.served_model_name, {}).get("max_model_len")
-        return tokens if isinstance(tokens, int) and tokens > 0 else UNLIMITED
+        limit = tokens if isinstance(tokens, int) and tokens > 0 else UNLIMITED
+        if Dialect.of(self.info).is_v1:  # it also refuses what its cache could not hold
+            return min(limit, self.info.max_total_num_tokens or UNLIMITED)
+        return limit
 
 
 class Worker(EngineClient):

@@ -14,7 +14,9 @@ from stoker.hot.items import Heat, HotGrammar, HotPrefix, HotTools, Item
 from stoker.hot.store import MOST_ITEMS, HotStore
 from stoker.hot.tally import ConversationCounter
 from stoker.prompts.blocks import TOKEN_BYTES, tokens_in
+from stoker.prompts.chat import Rendered
 from stoker.prompts.keyer import Keyer, partition_of
+from stoker.prompts.media import PLACEHOLDER
 from stoker.registry.store import UnavailableError
 from stoker.scheduling.popularity import Popularity
 from stoker.wire.apis import Shape
@@ -137,5 +139,9 @@ def _itself(item: Item) -> Item:
 
 
 def _prefix(keyer: Keyer, shape: Shape, fields: dict[str, Any], adapter: str, tokens: int) -> Item:
-    packed = keyer.tokens(keyer.prompts(shape, fields)[0])
+    prompt = keyer.prompts(shape, fields)[0]
+    if isinstance(prompt, Rendered) and prompt.has_media:  # only the text before them can be warmed
+        prompt = Rendered(PLACEHOLDER.split(prompt.text, maxsplit=1)[0])
+    if not (packed := keyer.tokens(prompt)):
+        raise ValueError("there is nothing to warm")
     return HotPrefix(packed[: tokens * TOKEN_BYTES], partition_of(shape, fields, adapter))

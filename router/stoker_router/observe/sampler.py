@@ -1,27 +1,28 @@
 """Examines a request now and then, for an avoidable cache miss and for wrong token ids."""
 
 import asyncio
+import logging
 from contextlib import suppress
 from time import monotonic, thread_time
 from typing import Any
 
 from stoker.misses.avoidable import MIN_NEW_TOKENS, AvoidableMiss
 from stoker.misses.divergence import prompt_of
-from stoker.prompts.blocks import start_chain, unpack
-from stoker.prompts.keyer import partition_of
+from stoker.prompts.blocks import start_chain
+from stoker.prompts.keyer import Keyer, partition_of
+from stoker.prompts.verification import Question, Verdict, Verifier, own_ids
 from stoker.runtime.tasks import Tasks
 from stoker.wire.apis import Shape
 from stoker_router.proxy.attempt import Attempt
 
+log = logging.getLogger(__name__)
+
 #: The share of one core that samples get. More gives steadier estimates, and slower requests.
 CPU_SHARE = 0.01
+#: Token ids are compared with an engine's this often, and sooner while a difference is unsettled.
 CHECK_SECONDS = 60.0
+RECHECK_SECONDS = 5.0
 _LARGEST_BODY = 512 * 1024
-_RAW_FIELDS = {Shape.COMPLETION: "prompt", Shape.GENERATE: "text"}
-_TEMPLATE_FIELDS = (
-    "messages", "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort", "reasoning",
-    "continue_final_message",
-)  # fmt: skip
 
 
 class Sampler:
@@ -50,11 +51,9 @@ class Sampler:
                 new = 0  # there is nothing to compare it with, so it says nothing of the others
             self._tasks.start(self._sample(attempt, fields, tenant, new))
         account.count_prompt(tenant, key.tokens, new)
-        if call.arrived >= rendering.check_tokens_at and (
-            question := _to_tokenize(attempt, fields)
-        ):
+        if call.arrived >= rendering.check_tokens_at:
             rendering.check_tokens_at = monotonic() + CHECK_SECONDS
-            self._tasks.start(self._check_tokens(attempt, fields, question))
+            self._tasks.start(self._check_tokens(attempt, fields))
 
     async def _sample(
         self, attempt: Attempt, fields: dict[str, Any], tenant: str, new: int
@@ -68,21 +67,43 @@ class Sampler:
         finally:
             self._is_resting = False
 
-    async def _check_tokens(
-        self, attempt: Attempt, fields: dict[str, Any], question: dict[str, Any]
-    ) -> None:
-        call, worker = attempt.call, attempt.endpoint.worker
-        keyer = attempt.endpoint.rendering.keyer
+    async def _check_tokens(self, attempt: Attempt, fields: dict[str, Any]) -> None:
+        call, rendering = attempt.call, attempt.endpoint.rendering
+        keyer, verifier = rendering.keyer, rendering.verifier
+        if not (asked := await asyncio.to_thread(_ask, verifier, keyer, call.api.shape, fields)):
+            rendering.check_tokens_at = monotonic() + RECHECK_SECONDS
+            return
+        question, ours = asked
+        theirs = await attempt.endpoint.worker.tokenize({"model": call.model.name} | question.body)
+        if theirs is None:
+            return
+        was_exact = keyer.is_exact(question.shape)
+        verdict = await asyncio.to_thread(verifier.judge, question, ours, theirs)
+        is_exact = keyer.is_exact(question.shape)
+        rendering.tokens_differ = verdict in (Verdict.DIFFERENT, Verdict.APPROXIMATE)
+        if verdict is not Verdict.APPROXIMATE:
+            call.model.account.count_check(verdict is Verdict.SAME)
+        if verdict is not Verdict.SAME and is_exact:
+            rendering.check_tokens_at = monotonic() + RECHECK_SECONDS
+        if verdict is Verdict.CORRECTED:
+            log.info(
+                "%s: token ids differed from the engine's, and were corrected", call.model.name
+            )
+        elif was_exact and not is_exact:
+            log.warning(
+                "%s: token ids are not the engine's, so its keys count as approximate. Routing "
+                "goes on; for exact keys, give --tokenizer-path and --chat-template.",
+                call.model.name,
+            )
 
-        def own_ids() -> list[int]:
-            return unpack(keyer.tokens(keyer.prompts(call.api.shape, fields)[0]))
 
-        # A template that prints the time may tick between the two, so ours is made twice.
-        before = await asyncio.to_thread(own_ids)
-        if (theirs := await worker.tokenize(question)) is not None:
-            is_same = theirs == before or theirs == await asyncio.to_thread(own_ids)
-            call.model.account.count_check(is_same)
-            attempt.endpoint.rendering.tokens_differ = not is_same
+def _ask(
+    verifier: Verifier, keyer: Keyer, shape: Shape, fields: dict[str, Any]
+) -> tuple[Question, list[int]] | None:
+    with suppress(Exception):  # the engine took what the router cannot render
+        if question := verifier.question(shape, fields):
+            return question, own_ids(keyer, question)
+    return None
 
 
 def _examine(attempt: Attempt, fields: dict[str, Any]) -> tuple[AvoidableMiss | None, float]:
@@ -93,19 +114,3 @@ def _examine(attempt: Attempt, fields: dict[str, Any]) -> tuple[AvoidableMiss | 
         prompt = prompt_of(keyer, shape, fields)
         miss = model.account.finder.examine(prompt, partition, attempt.recall.seen, keyer.encoder)
     return miss, thread_time() - began + 0.0002  # and the hand-over
-
-
-def _to_tokenize(attempt: Attempt, fields: dict[str, Any]) -> dict[str, Any] | None:
-    """What to ask the engine, for a request of plain text whose ids should be exact."""
-    call, shape = attempt.call, attempt.call.api.shape
-    if not attempt.endpoint.rendering.keyer.is_exact(shape) or fields.get("input_ids"):
-        return None
-    if shape in _RAW_FIELDS:
-        prompt = fields.get(_RAW_FIELDS[shape])
-        return {"model": call.model.name, "prompt": prompt} if isinstance(prompt, str) else None
-    if shape is not Shape.CHAT:
-        return None
-    contents = (message.get("content") for message in fields["messages"])
-    if any(p["type"] != "text" for parts in contents if isinstance(parts, list) for p in parts):
-        return None
-    return {"model": call.model.name} | {n: fields[n] for n in _TEMPLATE_FIELDS if n in fields}

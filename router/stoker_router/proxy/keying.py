@@ -1,38 +1,55 @@
 """Parse and key request bodies. Large ones go to a thread, so that streams keep flowing."""
 
 import asyncio
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from time import monotonic
+from typing import Any
+from weakref import WeakValueDictionary
 
 from stoker.errors import StokerError
 from stoker.prompts.blocks import Key
+from stoker.prompts.keyer import DEFAULT_CONTEXT
+from stoker.scheduling.speeds import UNLIMITED
 from stoker.wire.body import Body
 from stoker_router.fleet.rendering import Rendering
 from stoker_router.http.errors import RouterError
 from stoker_router.proxy.call import Call
 
-T = TypeVar("T")
 # Past any of these, a request could take milliseconds of the event loop.
 _INLINE_BYTES = 128 * 1024
 _INLINE_CONTAINERS = 512
 _INLINE_BATCH = 64
+# A smaller body is always keyed at once. A larger one is quick if its prefix is known and slow if
+# not, so a tenant's slow ones get a share of each window on the event loop, and then use threads.
+_SMALL_BYTES = 8 * 1024
+_SLOW_SECONDS = 0.002
+_WINDOW_SECONDS = 0.1
+_INLINE_SHARE = 0.2
+# One tenant cannot take every thread. More threads would serve more busy tenants, in more memory.
+_THREADS = 8
+_THREADS_PER_TENANT = 2
 
 
 class Keying:
     """Does the CPU-bound part of a request."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(2, "keying")
+        self._parsers = ThreadPoolExecutor(2, "parsing")
+        self._threads = ThreadPoolExecutor(_THREADS, "keying")
+        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        # The seconds of slow keying that each tenant has had on the event loop in this window.
+        self._spent: dict[str, float] = {}
+        self._window_ends = 0.0
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._parsers, self._threads):
+            pool.shutdown(wait=False, cancel_futures=True)
 
     async def parse(self, raw: bytes) -> Body:
         try:
             if len(raw) <= _INLINE_BYTES:
                 return Body.parse(raw)
-            return await self._in_thread(Body.parse, raw)
+            return await asyncio.get_running_loop().run_in_executor(self._parsers, Body.parse, raw)
         except StokerError as error:
             raise RouterError(400, "invalid_body", str(error)) from None
 
@@ -48,14 +65,37 @@ class Keying:
         )
         keys = {}
         for rendering in call.model.renderings:
-            arguments = call, rendering, body.fields
-            if key := await self._in_thread(_key, *arguments) if is_large else _key(*arguments):
+            if is_large or len(body.raw) > _SMALL_BYTES:
+                key = await self._key_fairly(call, rendering, body.fields, is_large)
+            else:
+                key = _key(call, rendering, body.fields)
+            if key:
                 keys[rendering.name] = key
         call.key = next(iter(keys.values()), None)
         call.other_keys = keys if len(keys) > 1 else None
 
-    async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+    async def _key_fairly(
+        self, call: Call, rendering: Rendering, fields: dict[str, Any], is_large: bool
+    ) -> Key | None:
+        tenant, began = call.tenant.identity, monotonic()
+        if began >= self._window_ends:
+            self._spent, self._window_ends = {}, began + _WINDOW_SECONDS
+        rendering.keyer.set_context(_largest_context(call))
+        spent = self._spent.get(tenant, 0.0)
+        if is_large or spent > _INLINE_SHARE * _WINDOW_SECONDS:
+            turns = self._turns.setdefault(tenant, asyncio.Semaphore(_THREADS_PER_TENANT))
+            async with turns:
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(self._threads, _key, call, rendering, fields)
+        key = _key(call, rendering, fields)
+        if (seconds := monotonic() - began) > _SLOW_SECONDS:
+            self._spent[tenant] = spent + seconds
+        return key
+
+
+def _largest_context(call: Call) -> int:
+    contexts = [each.context_tokens for each in call.model.pool.bits_by_capabilities]
+    return DEFAULT_CONTEXT if not contexts or UNLIMITED in contexts else max(contexts)
 
 
 def _is_big_batch(fields: dict[str, Any]) -> bool:
@@ -65,11 +105,16 @@ def _is_big_batch(fields: dict[str, Any]) -> bool:
 
 def _key(call: Call, rendering: Rendering, fields: dict[str, Any]) -> Key | None:
     model, keyer, shape = call.model, rendering.keyer, call.api.shape
+    key: Key | None
+    # The engine decides what is valid. An error may quote the prompt, so it is only counted.
     try:
         key = keyer.key(shape, fields, model.name, call.adapter)
+        is_exact = keyer.is_exact(shape)
+        kind = "tokens" if is_exact else "approximate" if shape in keyer.approximate else "text"
     except Exception:
-        # The engine decides what is valid. The error may quote the prompt, so it is only counted.
-        model.keys_counted("none").inc()
-        return None
-    model.keys_counted("tokens" if keyer.is_exact(shape) else "text").inc()
+        try:
+            key, kind = keyer.key_of_outline(shape, fields, model.name, call.adapter), "approximate"
+        except Exception:
+            key, kind = None, "none"
+    model.keys_counted(kind).inc()
     return key

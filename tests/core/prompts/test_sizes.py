@@ -114,6 +114,13 @@ def test_work_stops_at_the_largest_context(watched, shape, body):
     assert key.opening is None or key.opening.depth <= len(key.blocks)
 
 
+def test_a_huge_batch_is_tokenized_in_part_and_measured_whole(watched, monkeypatch):
+    monkeypatch.setattr("stoker.prompts.keyer._BATCH_TOKENS", 10_000)
+    (keyer, lengths), prompts = watched, [f"{number} " + "time " * 20 for number in range(20_000)]
+    assert 400_000 < keyer.key(Shape.COMPLETION, {"prompt": prompts}, MODEL).tokens < 600_000
+    assert len(lengths) < 500
+
+
 def test_a_prompt_that_just_fits_has_its_whole_key(model_files):
     body, keyer = chat(text(1, 9000)), model_files.keyer()
     whole = keyer.key(Shape.CHAT, body, MODEL)
