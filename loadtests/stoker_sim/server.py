@@ -76,6 +76,14 @@ async def _stamp_arrival(request: web.Request, response: web.StreamResponse) -> 
     response.headers[ARRIVAL_HEADER] = str(request[_ARRIVAL])
 
 
+async def _stream(request: web.Request, events: list[bytes]) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
+    await response.prepare(request)
+    for event in events:
+        await response.write(event)
+    return response
+
+
 class SimulatedReplica:
     """An HTTP server that answers as SGLang does, with simulated timing and caches."""
 
@@ -88,6 +96,8 @@ class SimulatedReplica:
         self.adapters: set[str] = set()
         #: The next answers' text, in place of filler words.
         self.scripted: deque[str] = deque()
+        #: The next streams' events, sent as they are. For what it cannot make, such as tool calls.
+        self.scripted_events: deque[list[bytes]] = deque()
         self.received: deque[Received] = deque(maxlen=config.remember)
         self.generations: dict[str, Generation] = {}
         self.ranks: list[Rank] = []
@@ -302,6 +312,8 @@ class SimulatedReplica:
         return [self._keyer.tokens(prompt) for prompt in self._keyer.prompts(api.shape, body)]
 
     async def _infer(self, api: Api, request: web.Request) -> web.StreamResponse:
+        if self.scripted_events:
+            return await _stream(request, self.scripted_events.popleft())
         try:
             body = json.loads(await request.read())
             prompts = self._prompts(api, body)
