@@ -103,6 +103,12 @@ class Exchange:
         if error and not self.ended:
             self.on_end(error)
 
+    def reject(self) -> None:
+        """Hang up on a stream that is of no use. It ends as 409: the replica is not at fault."""
+        assert self.scanner
+        self.scanner.error = 409
+        self.abandon(UpstreamError("was not heard to the end"))
+
     def on_head(self, status: int, headers: Headers) -> None:
         self.status, self.headers = status, headers
         for name, value in headers:

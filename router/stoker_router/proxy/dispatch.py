@@ -54,6 +54,8 @@ class Dispatcher:
 
     async def resume(self, failed: Attempt, rest: Call) -> Attempt | None:
         """Like `open`, for the rest of a stream. It has had its turn, so it does not queue."""
+        if rest.grammar:
+            await self._grammars.judge_broken_stream(rest.grammar, failed)
         if not await self._retries.allow(failed):
             return None
         following = await self._next_attempt(failed, rest)
@@ -63,6 +65,8 @@ class Dispatcher:
         if attempt.lease.is_closed:
             return
         usage, call = attempt.end(), attempt.call
+        if call.grammar and attempt.exchange.outcome == 200:
+            self._grammars.note_finished(call.grammar)
         if call.tenant.tokens and call.api.computes and not retried:
             owed = billing.final_charge(attempt, usage) - attempt.history.charged_tokens
             call.tenant.spend(0, owed)

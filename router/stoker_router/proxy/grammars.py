@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from stoker.engine.upstream import UpstreamError
 from stoker.registry.quarantine import Quarantine
 from stoker.registry.trials import Trial, Trials
+from stoker.runtime.recent import Recent
 from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.fleet.model import Model
 from stoker_router.http.errors import RouterError
@@ -26,6 +27,7 @@ class Grammars:
         #: Recent requests for each inline grammar, which tells what is worth warming.
         self.inline_uses: Counter[str] = Counter()
         self._trials = Trials(quarantine, _REMEMBERED)
+        self._finished: Recent[str] = Recent(_REMEMBERED)
 
     def count_inline(self, digest: str) -> None:
         self.inline_uses[digest] += 1
@@ -56,6 +58,19 @@ class Grammars:
     def note_served(self, digest: str, endpoint: Endpoint) -> None:
         self._trials.note_served(Trial(digest))
         endpoint.failed_grammars.discard(digest)
+
+    def note_finished(self, digest: str) -> None:
+        self._finished.add(digest)
+
+    async def judge_broken_stream(self, digest: str, failed: Attempt) -> None:
+        """A grammar can also kill an engine midway, so only a whole answer clears it of that.
+        Raises `RouterError` if it is in quarantine now.
+        """
+        if digest not in self._finished:
+            self._trials.doubt(Trial(digest))
+            await self.judge_failure(digest, failed, may_retry=True)
+        if refusal := self.refusal(digest):
+            raise refusal
 
     async def judge_failure(self, digest: str, failed: Attempt, may_retry: bool) -> bool:
         """Note what this failure says of its grammar, and return whether to try again."""
