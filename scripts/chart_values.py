@@ -206,7 +206,7 @@ class Router(Extensible):
     """No level logs a prompt or a key."""
     service: Service = Service()
     """The clients' Service."""
-    resources: Fragment = _requests("500m", "384Mi")
+    resources: Fragment = _requests("500m", "768Mi")
     """Requests and limits."""
 
 

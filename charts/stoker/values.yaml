@@ -199,7 +199,7 @@ router:
   resources:
     requests:
       cpu: 500m
-      memory: 384Mi
+      memory: 768Mi
   # As in a pod.
   nodeSelector: {}
   # As in a pod.

@@ -477,7 +477,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
-          resources: {"requests":{"cpu":"500m","memory":"384Mi"}}
+          resources: {"requests":{"cpu":"500m","memory":"768Mi"}}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
       volumes:

@@ -172,6 +172,8 @@ class Router:
         parts.callback(self._listener.close)
         self.port = self._listener.sockets[0].getsockname()[1]
         self._tasks.supervise(self._drop_silent_clients)
+        if seconds := self.settings.stream_keepalive_secs:
+            self._tasks.supervise(partial(self.server.keep_streams_alive, seconds))
 
     async def _drop_silent_clients(self) -> None:
         while True:

@@ -65,6 +65,9 @@ class Settings:
         MAX_BYTES, "largest schema or prefix", "BYTES", least=1, most=8 * 2**20
     )
     max_payload_size: int = flag(64 * 2**20, "largest request body", "BYTES", least=1)
+    max_in_flight_size: int = flag(
+        512 * 2**20, "memory for all request bodies and held answers", "BYTES", least=2**20
+    )
     max_index_blocks: int = flag(
         DEFAULT_MAX_BLOCKS, "cap on each model's cache index, about 200 bytes a block", "N", least=1
     )
@@ -79,6 +82,9 @@ class Settings:
     )
     idle_timeout_secs: float = flag(
         300.0, "longest silence in a stream that has begun", "SECONDS", least=0.01
+    )
+    stream_keepalive_secs: float = flag(
+        15.0, "send a silent stream its headers and a comment this often; 0 for never", "SECONDS"
     )
     stall_timeout_secs: float = flag(
         30.0, "test a replica that has work and shows no progress this long", "SECONDS", least=0.01

@@ -4,13 +4,15 @@ import asyncio
 import os
 import resource
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from functools import partial
 from time import monotonic
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Histogram
 
 from stoker.errors import StokerError
+from stoker.runtime.tasks import Tasks
 
 
 def lag_histogram(registry: CollectorRegistry) -> Histogram:
@@ -37,12 +39,28 @@ async def serving(application: web.Application, host: str, port: int) -> AsyncIt
     """Yields the port."""
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
+    assert runner.server
+    loop, tasks = asyncio.get_running_loop(), Tasks()
+
+    class Connection(web.RequestHandler):
+        def eof_received(self) -> bool:  # type: ignore[override]
+            """aiohttp would drop the answer to a client that has only finished sending."""
+            tasks.start(self._close_after_answering())
+            return True
+
+        async def _close_after_answering(self) -> None:
+            await asyncio.sleep(0.05)  # the handler of a request that came with the FIN must start
+            await self.shutdown()
+
     try:
         with binding(host, port):
-            await web.TCPSite(runner, host, port).start()
-        yield runner.addresses[0][1]
+            connect = partial(Connection, runner.server, loop=loop, access_log=None)  # type: ignore[arg-type]
+            listener = await loop.create_server(connect, host, port)
+        with closing(listener):
+            yield listener.sockets[0].getsockname()[1]
     finally:
         await runner.cleanup()
+        await tasks.stop()
 
 
 @contextmanager

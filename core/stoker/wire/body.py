@@ -22,6 +22,8 @@ class Body:
     containers: int = 1
     #: False for what only Python's lenient parser reads: NaN, half a surrogate pair, UTF-16.
     is_strict_json: bool = True
+    #: How many members and items those hold.
+    values: int = 0
 
     @classmethod
     def parse(cls, raw: bytes) -> "Body":
@@ -33,7 +35,8 @@ class Body:
             fields = _parse_as_the_engine_does(raw)
         if not isinstance(fields, dict):
             raise StokerError("the request body must be a JSON object")
-        return cls(raw, fields, _count_containers(fields), strict)
+        containers, values = _count(fields)
+        return cls(raw, fields, containers, strict, values)
 
     def change(self, edits: dict[str, Any]) -> None:
         self.raw = self.edited(edits)
@@ -52,11 +55,12 @@ class Body:
         return msgspec.json.encode(_TOP_LEVEL.decode(self.raw) | edits)
 
 
-def _count_containers(fields: dict[str, Any]) -> int:
+def _count(fields: dict[str, Any]) -> tuple[int, int]:
     level: list[Any] = [fields]
-    containers = 0
+    containers = values = 0
     for _ in range(MAX_DEPTH):
         containers += len(level)
+        values += sum(map(len, level))
         level = [
             child
             for parent in level
@@ -64,7 +68,7 @@ def _count_containers(fields: dict[str, Any]) -> int:
             if type(child) is dict or type(child) is list
         ]
         if not level:
-            return containers
+            return containers, values
     raise StokerError(_TOO_DEEP)
 
 

@@ -1,6 +1,7 @@
 """The admin port: metrics, probes, status and registry writes. No Ingress should lead here."""
 
 import asyncio
+import re
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from hashlib import sha256
@@ -9,6 +10,7 @@ from importlib.resources import files
 from ipaddress import ip_address
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from stoker.registry.api import answer
@@ -22,6 +24,11 @@ from stoker_router.settings import Settings
 from stoker_router.tenancy.tenants import offered_keys
 
 _MAX_IMPORT_BYTES = 256 * 2**20
+#: What may be read without the admin token. Every other route and method needs it.
+_OPEN_PATHS = re.compile(
+    r"/(|metrics|livez|readyz|status\.json|doctor\.json)"
+    r"|/v1/(schemas(/[^/]+){0,2}|inline-schemas|quarantine)"
+)
 
 
 class Admin:
@@ -45,7 +52,9 @@ class Admin:
         self._checkup = checkup
         self._one_checkup = asyncio.Lock()
         self._page = files("stoker_router.admin").joinpath("status.html").read_text("utf-8")
-        self.application = web.Application(client_max_size=_MAX_IMPORT_BYTES)
+        self.application = web.Application(
+            client_max_size=_MAX_IMPORT_BYTES, middlewares=[self._guard]
+        )
         routes = self.application.router
         routes.add_get("/metrics", make_aiohttp_handler(metrics.registry))
         routes.add_get("/", self._status_page)
@@ -55,6 +64,16 @@ class Admin:
         routes.add_get("/readyz", self._ready)
         routes.add_get("/v1/inline-schemas", self._inline_schemas)
         routes.add_route("*", "/v1/{path:.+}", self._registry_route)
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.method not in ("GET", "HEAD") or not _OPEN_PATHS.fullmatch(request.path):
+                self._authorize(request)
+            return await handler(request)
+        except RouterError as error:
+            status, _, body = error.response(b"")
+            return web.Response(status=status, body=body, content_type="application/json")
 
     async def _status_page(self, request: web.Request) -> web.Response:
         headers = {"content-security-policy": _allowing_only_itself(self._page)}
@@ -86,20 +105,12 @@ class Admin:
     async def _registry_route(self, request: web.Request) -> web.Response:
         path = request.match_info["path"]
         try:
-            # Prefixes are prompt text, and so is an export.
-            if request.method != "GET" or path.startswith(("prefixes/", "export")):
-                self._authorize(request)
-            try:
-                if path != "import":
-                    self._registry.check_size(request.content_length or 0)
-                body = await request.read()
-                status, body = await answer(
-                    self._registry, request.method, path, request.query, body
-                )
-            except RegistryError as error:
-                raise RouterError.of(error) from None
-        except RouterError as error:
-            status, _, body = error.response(b"")
+            if path != "import":
+                self._registry.check_size(request.content_length or 0)
+            body = await request.read()
+            status, body = await answer(self._registry, request.method, path, request.query, body)
+        except RegistryError as error:
+            raise RouterError.of(error) from None
         return web.Response(status=status, body=body, content_type="application/json")
 
     def _authorize(self, request: web.Request) -> None:

@@ -46,7 +46,7 @@ class ClientRoutes:
         registry: Registry,
         constraints: Constraints,
     ) -> None:
-        self.server = Server(self, settings.max_payload_size)
+        self.server = Server(self, settings.max_payload_size, settings.max_in_flight_size)
         self._fleet = fleet
         self._intake = intake
         self._tenants = tenants

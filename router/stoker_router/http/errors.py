@@ -1,5 +1,6 @@
 """The router's own errors, in the shape of the route's API."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import orjson
@@ -57,6 +58,22 @@ class RouterError(Exception):
     def refusing(cls, refusal: Refusal) -> "RouterError":
         headers = retry_after(refusal.retry_after) if refusal.retry_after else b""
         return cls(_STATUS_OF_CAUSE[refusal.cause], refusal.cause.value, refusal.message, headers)
+
+    @classmethod
+    def from_engine(cls, status: int, body: bytes, headers: bytes) -> "RouterError":
+        """An engine's whole answer to a request for a stream that has begun without it."""
+        if status < 400:
+            return cls(502, "replica_failed", "the replica answered without a stream", headers)
+        message = f"the engine answered {status}"
+        with suppress(orjson.JSONDecodeError):
+            match orjson.loads(body):
+                case (
+                    {"error": {"message": str(said)}}
+                    | {"error": str(said)}
+                    | {"message": str(said)}
+                ):
+                    message = said
+        return cls(status, "engine_error", message, headers)
 
     def document(self, anthropic: bool) -> dict[str, Any]:
         if anthropic:

@@ -3,14 +3,18 @@
 import asyncio
 import re
 from collections.abc import Callable
+from io import BytesIO
 from time import monotonic
 
 from stoker.engine.upstream import Connection, Headers, ShortageError, UpstreamError
 from stoker.wire.apis import Shape
 from stoker.wire.stream import StreamScanner
 from stoker.wire.usage import Usage, usage_of_answer
+from stoker_router.http.memory import Allowance
 
 _MAX_HELD_BYTES = 256 * 2**20
+# Less than this is part of what any connection costs, and is not counted against the memory cap.
+_UNCOUNTED_BYTES = 16 * 1024
 # On Responses, the engine's own failures come as a 400 whose message begins with their status.
 _TRUE_STATUS = re.compile(rb'"message": ?"(5\d\d): ')
 
@@ -19,10 +23,14 @@ class SilenceError(UpstreamError):
     """A time limit ran out."""
 
 
+class AnswerTooLargeError(UpstreamError):
+    """Any replica would write the same answer, so there is no point in another try."""
+
+
 class Exchange:
     """Holds the answer back until it is clear that no other replica should be tried."""
 
-    def __init__(self, shape: Shape, hide_usage: bool) -> None:
+    def __init__(self, shape: Shape, hide_usage: bool, allowance: Allowance | None = None) -> None:
         self.status = 0
         self.headers: Headers = []
         self.scanner: StreamScanner | None = None
@@ -37,8 +45,8 @@ class Exchange:
         self.when_ended: Callable[[], None] | None = None
         self._shape = shape
         self._hide_usage = hide_usage
-        self._held: list[bytes] = []
-        self._held_bytes = 0
+        self._allowance = allowance
+        self._held = BytesIO()  # which gives its content without a copy
         self._waiter: asyncio.Future[None] | None = None
 
     @property
@@ -76,17 +84,16 @@ class Exchange:
     def usage(self) -> Usage | None:
         if self.scanner:
             return self.scanner.usage
-        if self.status != 200 or self.error or not self._held:
+        if self.status != 200 or self.error or not self._held.tell():
             return None
         return usage_of_answer(self._shape, self.held())
 
     def held(self) -> bytes:
-        self._held = [b"".join(self._held)]
-        return self._held[0]
+        return self._held.getvalue()
 
     def take_held(self) -> bytes:
-        held, self._held = self._held, []
-        return b"".join(held)
+        held, self._held = self._held, BytesIO()
+        return held.getvalue()
 
     async def changed(self) -> None:
         """Returns at the first output, and at the end."""
@@ -124,14 +131,23 @@ class Exchange:
             if self.tap:
                 self.tap(events)
             return
-        if events:
-            self._held.append(events)
-            self._held_bytes += len(events)
-        if self._held_bytes + (scanner.held_bytes if scanner else 0) > _MAX_HELD_BYTES:
-            self.abandon(UpstreamError(f"sent more than {_MAX_HELD_BYTES >> 20} MiB in one piece"))
+        self._held.write(events)
+        size = self._held.tell() + (scanner.held_bytes if scanner else 0)
+        if size > _UNCOUNTED_BYTES and (error := self._lack_of_room(size)):
+            self._held = BytesIO()
+            self.abandon(error)
         elif self.has_output and not self.sink:
             self.heard_at = monotonic()
             self._wake()
+
+    def _lack_of_room(self, size: int) -> UpstreamError | None:
+        allowance = self._allowance
+        limit = min(_MAX_HELD_BYTES, allowance.largest_answer) if allowance else _MAX_HELD_BYTES
+        if size > limit:
+            return AnswerTooLargeError(f"sent more than the limit of {limit} bytes in one piece")
+        if allowance and not allowance.hold_answer(size):
+            return ShortageError("the router has no memory for the answer")
+        return None
 
     def on_end(self, error: UpstreamError | None) -> None:
         scanner = self.scanner

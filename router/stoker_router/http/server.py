@@ -11,7 +11,16 @@ from typing import Protocol, cast
 
 import httptools
 
+from stoker.wire.apis import Shape
 from stoker_router.http.errors import Response, RouterError
+from stoker_router.http.half_close import abort_when_reset
+from stoker_router.http.memory import (
+    BODY_COPIES,
+    LARGE_BODY_BYTES,
+    Allowance,
+    MemoryBudget,
+    memory_to_parse,
+)
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +29,9 @@ MAX_HEAD_BYTES = 64 * 1024
 _KEEP_ALIVE_SECONDS = 620
 _UPLOAD_SILENCE_SECONDS, _UPLOAD_SECONDS = 60, 600
 _LINGER_SECONDS = 10
+_STATUS_LINE_START = b"HTTP/1.1 "
+_KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
+_STREAM_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\nx-accel-buffering: no\r\n"
 _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
 
 
@@ -58,9 +70,12 @@ class Application(Protocol):
 class Server:
     """The client port: its connections, and what they share."""
 
-    def __init__(self, application: Application, max_body_bytes: int) -> None:
+    def __init__(
+        self, application: Application, max_body_bytes: int, max_memory_bytes: int
+    ) -> None:
         self.application = application
         self.max_body_bytes = max_body_bytes
+        self.memory = MemoryBudget(max_memory_bytes)
         self.clients: set[Client] = set()
         #: While set, each answer closes its connection, so the next request finds another router.
         self.draining = False
@@ -75,6 +90,15 @@ class Server:
     def drop_silent(self, now: float) -> None:
         for client in [client for client in self.clients if now > client.deadline]:
             client.transport.abort()
+
+    async def keep_streams_alive(self, seconds: float) -> None:
+        """Let no stream be silent for longer. One loop costs less than a timer for each."""
+        step = min(seconds / 4, 1)
+        while True:
+            await asyncio.sleep(step)
+            now = monotonic()
+            for client in list(self.clients):
+                client.break_silence(now, seconds - step)
 
     async def close(self) -> None:
         handlers = [client.task for client in self.clients if client.task]
@@ -97,6 +121,11 @@ class Client(asyncio.Protocol):
         self.task: asyncio.Task[None] | None = None
         #: Where a stream comes from. It is paused while this client is behind.
         self.source: asyncio.ReadTransport | None = None
+        self.allowance = Allowance(server.memory)
+        #: For a request that asks for a stream: its API, and the headers that are known so far.
+        self._expected: tuple[Shape, Callable[[], bytes]] | None = None
+        self._quiet_since = 0.0
+        self._has_streamed_lately = self._has_begun_status_line = False
         self._is_behind = False
         self._server = server
         self._parser = httptools.HttpRequestParser(self)
@@ -104,7 +133,7 @@ class Client(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self._pieces: list[bytes] = []
         self._incoming: tuple[Request, Handler] | None = None
-        self._received = 0
+        self._received = self._head_bytes = 0
         self._upload_ends_at = 0.0
         self._reading = self._keep_alive = self._chunked = True
         self._began = self._streaming = self._head_only = False
@@ -117,8 +146,26 @@ class Client(asyncio.Protocol):
     def is_streaming(self) -> bool:
         return self._streaming
 
+    def expect_stream(self, shape: Shape, headers: Callable[[], bytes]) -> None:
+        """From now on, a long wait starts the stream. A later `RouterError` becomes its event."""
+        self._expected = shape, headers
+
+    def break_silence(self, now: float, seconds: float) -> None:
+        """Send a comment if an expected stream has had nothing for this long."""
+        if not self._expected:
+            return
+        if self._has_streamed_lately or self._is_behind:
+            self._quiet_since = now
+        elif now - self._quiet_since >= seconds:
+            self._quiet_since = now
+            if self._streaming:
+                self.stream(_KEEP_ALIVE_COMMENT)  # only whole events are ever written
+            else:
+                self.start_stream(_STREAM_HEADERS + self._expected[1](), _KEEP_ALIVE_COMMENT)
+        self._has_streamed_lately = False
+
     def start_stream(self, headers: bytes, data: bytes) -> None:
-        self._streaming = True
+        self._streaming = self._has_streamed_lately = True
         framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""
         if data and self._chunked:
             data = b"%x\r\n%b\r\n" % (len(data), data)
@@ -126,6 +173,7 @@ class Client(asyncio.Protocol):
 
     def stream(self, data: bytes) -> None:
         """`data` must not be empty."""
+        self._has_streamed_lately = True
         if not self.transport.is_closing():
             self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
@@ -145,8 +193,22 @@ class Client(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.clients.discard(self)
         self._incoming, self._pieces = None, []
+        self.allowance.release()
         if self.task:
             self.task.cancel()
+
+    def eof_received(self) -> bool:
+        """A client may stop sending and still wait for its answer. False closes the connection."""
+        if not self.task:
+            return False
+        self._keep_alive = False
+        if self._streaming:
+            self.stream(_KEEP_ALIVE_COMMENT)
+        else:
+            self._write(_STATUS_LINE_START)  # which every answer begins with
+            self._has_begun_status_line = True
+        abort_when_reset(self.transport)
+        return True
 
     def pause_writing(self) -> None:
         self._is_behind = True
@@ -155,6 +217,8 @@ class Client(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._is_behind = False
+        if not (self.task or self._began):
+            self.allowance.release()  # the last answer has gone out
         if self.source and not self.source.is_closing():
             self.source.resume_reading()
 
@@ -208,18 +272,23 @@ class Client(asyncio.Protocol):
         self._keep_alive = self._chunked and parser.should_keep_alive()
         request = Request(self, parser.get_method(), self._url, headers)
         self._head_only = request.method == b"HEAD"
-        if len(self._url) + sum(map(len, [*headers, *headers.values()])) > MAX_HEAD_BYTES:
+        self._head_bytes = len(self._url) + sum(map(len, [*headers, *headers.values()]))
+        if self._head_bytes > MAX_HEAD_BYTES:
             raise _head_too_large()
         handler = self._server.application.route(request)
         self._received = 0
-        if int(headers.get(b"content-length", 0)) > self._server.max_body_bytes:
+        if (length := int(headers.get(b"content-length", 0))) > self._server.max_body_bytes:
             raise self._body_too_large()
+        if length > LARGE_BODY_BYTES:
+            # Memory is taken only as the body comes, so that a slow upload holds little.
+            self.allowance.check_request(BODY_COPIES * length)
         self._incoming = request, handler
         if b"expect" in headers and self._chunked:
             self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, piece: bytes) -> None:
         self._count_body(len(piece))
+        self.allowance.hold_request(BODY_COPIES * (self._head_bytes + self._received))
         self._pieces.append(piece)
 
     def on_message_complete(self) -> None:
@@ -229,7 +298,7 @@ class Client(asyncio.Protocol):
         request.body = b"".join(self._pieces)
         self._pieces.clear()
         self._incoming, self._began, self._received = None, False, 0
-        self.deadline = float("inf")
+        self.deadline, self._quiet_since = float("inf"), monotonic()
         self.task = asyncio.create_task(self._answer(request, handler))
 
     def _ignore_upgrade(self, rest: bytes) -> None:
@@ -255,17 +324,21 @@ class Client(asyncio.Protocol):
 
     async def _answer(self, request: Request, handler: Handler) -> None:
         try:
+            if len(request.body) > LARGE_BODY_BYTES:
+                self.allowance.hold_request(await asyncio.to_thread(memory_to_parse, request.body))
             response = await handler(request)
         except RouterError as error:
-            response = self._server.application.refusal(request.path, error)
+            response = self._fail(request, error)
         except Exception as error:
             # The exception's own text may quote the request.
             quiet = type(error), Exception(type(error).__name__), error.__traceback__
             log.error("a request failed inside the router", exc_info=quiet)
             failure = RouterError(500, "internal_error", "the router failed; see its log")
-            response = self._server.application.refusal(request.path, failure)
+            response = self._fail(request, failure)
         finally:
-            self.task = self.source = None
+            self.task = self.source = self._expected = None
+            if self.transport.is_closing():
+                self.allowance.release()
         self.deadline = monotonic() + _KEEP_ALIVE_SECONDS
         if not self._streaming:
             assert response
@@ -275,8 +348,19 @@ class Client(asyncio.Protocol):
         elif self._chunked:
             self._write(b"0\r\n\r\n")
         self._streaming = False
+        if self._is_behind:
+            self.allowance.keep_if_spare(0)  # the answer counts until the client has taken it
+        else:
+            self.allowance.release()
         if not self._keep_alive:
             self.transport.close()
+
+    def _fail(self, request: Request, error: RouterError) -> Response | None:
+        response = self._server.application.refusal(request.path, error)
+        if not (self._streaming and self._expected):
+            return response
+        self.stream(error.event(self._expected[0]))
+        return None
 
     def _refuse(self, error: RouterError) -> None:
         """Answer before the request has ended. What the client still sends is read and dropped,
@@ -286,6 +370,7 @@ class Client(asyncio.Protocol):
         self._incoming, self._pieces = None, []
         if self.task:
             return
+        self.allowance.release()
         self._respond(self._server.application.refusal(self._url, error))
         self.deadline = monotonic() + _LINGER_SECONDS
         if not self.transport.is_closing():
@@ -294,11 +379,19 @@ class Client(asyncio.Protocol):
     def _respond(self, response: Response) -> None:
         status, headers, body = response
         head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
-        self._write(head if self._head_only else head + body)
+        if self._head_only:
+            self._write(head)
+        elif len(body) <= LARGE_BODY_BYTES:
+            self._write(head + body)
+        else:  # spare the copy
+            self._write(head)
+            self._write(body)
 
     def _head(self, status: int, headers: bytes) -> bytes:
         self._keep_alive &= not self._server.draining
         line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        if self._has_begun_status_line:
+            line = line.removeprefix(_STATUS_LINE_START)
         return line + headers + (b"\r\n" if self._keep_alive else b"connection: close\r\n\r\n")
 
     def _write(self, data: bytes) -> None:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from stoker.wire.apis import RESPONSES, Api, Shape
+from stoker.wire.apis import RESPONSES, Api, Shape, is_true
 from stoker.wire.body import Body
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.model import Model
 from stoker_router.http import headers
 from stoker_router.http.errors import RouterError
+from stoker_router.http.memory import memory_of_body
 from stoker_router.http.server import Request
 from stoker_router.proxy.call import Call
 from stoker_router.proxy.keying import Keying
@@ -27,7 +28,9 @@ class Intake:
         self.parse = keying.parse
 
     async def call(self, api: Api, tenant: Tenant, request: Request, body: Body) -> Call:
-        fields = body.fields
+        fields, client = body.fields, request.client
+        memory = memory_of_body(len(body.raw), body.values, body.containers)
+        client.allowance.hold_request(max(memory, client.allowance.request))
         model, adapter = self._fleet.resolve(fields.get("model"), tenant.models)
         call = self._call(api, model, tenant, request, api.path)
         call.adapter = adapter
@@ -35,6 +38,8 @@ class Intake:
             call.model, call.pinned = self._holder_of(previous, tenant, 400)
         if api.computes and (edits := self._edits(call, fields)):
             body.change(edits)
+        if is_true(fields.get("stream")) and api.computes and api.shape is not Shape.EMBEDDING:
+            client.expect_stream(api.shape, call.routing_headers)
         await self._keying.attach(call, body)
         return call
 
@@ -64,9 +69,8 @@ class Intake:
     def _call(self, api: Api, model: Model, tenant: Tenant, request: Request, path: str) -> Call:
         method = b"GET" if request.method == b"HEAD" else request.method
         passed = headers.for_engine(request.headers, self._keep_credentials)
-        call = Call(
-            api, model, tenant, request.arrived, method, path.encode() + request.query, passed
-        )
+        target, allowance = path.encode() + request.query, request.client.allowance
+        call = Call(api, model, tenant, request.arrived, method, target, passed, allowance)
         call.client_id = request.headers.get(b"x-request-id", b"")
         call.traceparent = request.headers.get(b"traceparent", b"")
         return call

@@ -7,9 +7,9 @@ from stoker.misses.history import Recall
 from stoker.scheduling.bookings import Lease
 from stoker.wire.usage import Usage
 from stoker_router.http.errors import RouterError
-from stoker_router.http.exchange import Exchange
+from stoker_router.http.exchange import AnswerTooLargeError, Exchange
 from stoker_router.proxy import edits
-from stoker_router.proxy.call import Call
+from stoker_router.proxy.call import Call, routing_headers
 from stoker_router.proxy.history import CallHistory
 
 
@@ -23,11 +23,11 @@ class Attempt:
 
     def __init__(self, call: Call, lease: Lease, history: CallHistory) -> None:
         self.call = call
-        self.lease = lease
+        self.lease = call.lease = lease
         self.history = history
         self.endpoint = endpoint = call.model.endpoints[lease.replica.name]
         self.adds_usage = edits.adds_usage(call, endpoint)
-        self.exchange = Exchange(call.api.shape, self.adds_usage)
+        self.exchange = Exchange(call.api.shape, self.adds_usage, call.allowance)
         self.request_id = edits.new_request_id(call, endpoint)
         self.first_token_at: float | None = None
         #: What the fleet had seen of its prompt before it was answered.
@@ -35,15 +35,14 @@ class Attempt:
 
     @property
     def routing_headers(self) -> bytes:
-        name, reason = self.lease.replica.name, self.lease.choice.reason
-        return f"x-stoker-replica: {name}\r\nx-stoker-reason: {reason}\r\n".encode()
+        return routing_headers(self.lease)
 
     async def send(self) -> None:
         """Returns at the first output, or at the end if that comes first."""
         await self._send(fresh=False)
         if isinstance(self.exchange.error, StaleConnectionError):
             self.endpoint.worker.exchanges.discard(self.exchange)
-            self.exchange = Exchange(self.call.api.shape, self.adds_usage)
+            self.exchange = Exchange(self.call.api.shape, self.adds_usage, self.call.allowance)
             await self._send(fresh=True)
             if isinstance(self.exchange.error, UnreachableError):
                 # It was no idle close, then: the replica died, perhaps of this request.
@@ -63,6 +62,10 @@ class Attempt:
 
     def failure(self) -> RouterError:
         error, status = self.exchange.error, self.exchange.outcome
+        if isinstance(error, AnswerTooLargeError):
+            # Without this header, the SDKs would have it generated twice more.
+            headers = self.routing_headers + b"x-should-retry: false\r\n"
+            return RouterError(status, "answer_too_large", f"the replica {error}", headers)
         code = "replica_timeout" if status == 504 else "replica_failed"
         return RouterError(status, code, f"the replica {error}", self.routing_headers)
 

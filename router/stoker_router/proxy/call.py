@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stoker.prompts.blocks import Key
+from stoker.scheduling.bookings import Lease
 from stoker.scheduling.demand import Demand
 from stoker.wire.apis import Api, answer_limit, is_true, width_of
 from stoker.wire.body import Body
 from stoker.wire.constraints import Grammar
 from stoker_router.fleet.model import Model
+from stoker_router.http.memory import BODY_COPIES, Allowance
 from stoker_router.tenancy.tenant import Tenant
 
 #: What a waiting request takes beside its body and headers: its connection, task and key.
@@ -39,6 +41,7 @@ class Call:
     #: The path with its query.
     target: bytes
     headers: bytes
+    allowance: Allowance
     #: The client's own x-request-id and traceparent.
     client_id: bytes = b""
     traceparent: bytes = b""
@@ -57,6 +60,8 @@ class Call:
     answer_limit: int | None = None
     sequences: int = 1
     streams: bool = False
+    #: Of its latest attempt.
+    lease: Lease | None = None
 
     @property
     def grammar(self) -> str | None:
@@ -70,6 +75,10 @@ class Call:
     def prompt_tokens(self) -> int:
         """A guess, if it has no key."""
         return self.key.tokens if self.key else self.body_bytes // 4
+
+    def routing_headers(self) -> bytes:
+        """Where it is now. Empty while it waits in the queue."""
+        return routing_headers(self.lease) if self.lease else b""
 
     def set_body(self, body: Body) -> None:
         self.body, self.body_bytes = body, len(body.raw)
@@ -85,6 +94,8 @@ class Call:
         key, body = self.key, self.body
         adapter = self.adapter or (body and body.fields.get("lora_path"))
         longest_prompt = key.longest or key.tokens if key else 0
+        # A list of token ids takes far more memory than its text, and counts as a larger body.
+        size = max(self.body_bytes + len(self.headers), self.allowance.request // BODY_COPIES)
         return Demand(
             model=self.model.name,
             tenant=self.tenant.share,
@@ -100,5 +111,10 @@ class Call:
             excluded=excluded,
             last_resort=last_resort,
             may_wait=is_first_try and self.api.computes,
-            bytes=self.body_bytes + len(self.headers) + _OVERHEAD_BYTES,
+            bytes=size + _OVERHEAD_BYTES,
         )
+
+
+def routing_headers(lease: Lease) -> bytes:
+    name, reason = lease.replica.name, lease.choice.reason
+    return f"x-stoker-replica: {name}\r\nx-stoker-reason: {reason}\r\n".encode()

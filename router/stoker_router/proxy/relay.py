@@ -8,8 +8,9 @@ from stoker.scheduling.scheduler import Scheduler
 from stoker.wire.continuation import Continuation, can_continue, continuation
 from stoker.wire.transcript import Transcript
 from stoker_router.http import headers
-from stoker_router.http.errors import Response
+from stoker_router.http.errors import Response, RouterError
 from stoker_router.http.exchange import SilenceError
+from stoker_router.http.memory import BODY_COPIES
 from stoker_router.http.server import Client, Request
 from stoker_router.metrics import Metrics
 from stoker_router.proxy.attempt import Attempt
@@ -41,9 +42,12 @@ class Relay:
                 raise attempt.failure()
             lines = headers.for_client(exchange.headers) + attempt.routing_headers
             if exchange.scanner is None:
+                if request.client.is_streaming:
+                    raise RouterError.from_engine(exchange.outcome, exchange.held(), lines)
                 return Response(exchange.status, lines, exchange.held())
             # A stream may last for minutes, so no more of the request is kept than may be needed.
             original = _if_it_can_continue(call)
+            original = original if call.allowance.keep_if_spare(len(original)) else b""
             call.body, request.body = None, b""
             transcript = None
             if original:
@@ -75,6 +79,7 @@ class Relay:
                 said = transcript.said()
                 if said is None or isinstance(attempt.exchange.error, SilenceError):
                     return False
+                call.allowance.hold_request(BODY_COPIES * len(original))
                 body, encoder = (
                     await self._keying.parse(original),
                     attempt.endpoint.rendering.keyer.encoder,

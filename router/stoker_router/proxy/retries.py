@@ -5,7 +5,7 @@ import re
 from stoker.engine.upstream import UnreachableError
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.worker import ROUTE_REFUSALS
-from stoker_router.http.exchange import Exchange, SilenceError
+from stoker_router.http.exchange import AnswerTooLargeError, Exchange, SilenceError
 from stoker_router.proxy.attempt import Attempt
 
 _WORTH_ANOTHER_REPLICA = frozenset({429, 500, 502, 503, 504})
@@ -57,6 +57,8 @@ class Retries:
 
     async def allow(self, failed: Attempt) -> bool:
         """Count a failure, and say whether the call may be tried again."""
+        if isinstance(failed.exchange.error, AnswerTooLargeError):
+            return False
         history, is_lost = failed.history, failed.exchange.error is not None
         if is_lost:
             history.lost_on.append(failed.endpoint)

@@ -154,7 +154,7 @@ def serve(*requests, limit=1000):
     """Each request is a list of pieces, sent once the one before has been answered."""
 
     async def run():
-        client = Server(Echo(), limit).new_client()
+        client = Server(Echo(), limit, 2**20).new_client()
         client.connection_made(wire := Wire())
         for request in requests:
             for piece in request:
@@ -229,7 +229,7 @@ def test_a_bug_gives_a_500_and_logs_nothing_of_the_request(caplog):
 
 
 def test_a_client_that_stops_sending_is_dropped():
-    front = Server(Echo(), 1000)
+    front = Server(Echo(), 1000, 2**20)
     client = front.new_client()
     client.connection_made(wire := Wire())
     client.data_received(b"POST / HTTP/1.1\r\ncontent-length: 9\r\n\r\nhalf")
