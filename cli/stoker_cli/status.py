@@ -55,6 +55,10 @@ def _show_model(terminal: Terminal, model: Any) -> None:
     terminal.say(f"{model['name']}: {model['requests']:,} requests in {model['seconds']} s", "bold")
     rates = (_percent(model[f"{kind}hit_rate"]) for kind in ("", "pooled_", "doubled_"))
     terminal.say("Hit rate {}; with one pooled cache {}; with twice the cache {}".format(*rates))
+    if held := model.get("held"):
+        terminal.say(
+            f"{held:,} agents' turns are held, for up to {model['longest_hold']} s so far."
+        )
     for finding in model["findings"]:
         terminal.say(f"! {finding['message']} {finding['remedy']}", "yellow")
     terminal.table(
@@ -75,11 +79,18 @@ def _show_model(terminal: Terminal, model: Any) -> None:
         for excerpt in breaker["excerpts"] or ():
             terminal.say(f"{breaker['cause']}: {excerpt}")
     terminal.table(
-        ["replica", "state", "#requests", "#queued", "#hits", "#full", "#grammars", "#prefixes"],
+        [
+            *("replica", "state", "#requests", "#queued", "#hits", "#full", "#agents"),
+            *("#grammars", "#prefixes"),
+        ],
         (
             [
                 *(r["name"], r["state"].removeprefix("is "), r["requests"], r["queued_tokens"]),
-                *(_percent(r["hit_rate"]), _percent(r["cache_fill"])),
+                *(
+                    _percent(r["hit_rate"]),
+                    _percent(r["cache_fill"]),
+                    _percent(r.get("working_set")),
+                ),
                 *(r["grammars"], r["warmed_prefixes"]),
             ]
             for r in model["replicas"]

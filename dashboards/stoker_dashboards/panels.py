@@ -181,7 +181,8 @@ CACHE = (
     Panel(
         "Prompt tokens by cause",
         "not_found: expected there. spilled: held by another replica. restarted: lost with a "
-        "replica. evicted: seen before. new: never seen.",
+        "replica. overflow: the working set is larger than the cache. evicted: seen before. "
+        "new: never seen.",
         "percentunit",
         _by("cause", _of_prompt("tokens_by_cause", by="cause")),
         "stack",
@@ -209,6 +210,23 @@ CACHE = (
         "percentunit",
         _by("replica", f"max by (replica) (stoker_cache_fill_ratio{{{_MODEL}}})"),
     ),
+    Panel(
+        "Working set",
+        "The agents' histories as a share of each cache. Near 85%, turns are held.",
+        "percentunit",
+        _by(
+            "replica",
+            f"max by (replica) (stoker_working_set_tokens{{{_MODEL}}}"
+            f" / stoker_cache_capacity_tokens{{{_MODEL}}})",
+        ),
+    ),
+    Panel(
+        "Held turns",
+        "Agents that wait for room in a cache. The status page says how much would end it.",
+        "short",
+        _by("model", _sum("model", f"stoker_held_turns{{{_MODEL}}}")),
+    ),
+    _times("Time held", "hold_seconds", "Of the turns that were held."),
     Panel(
         "Cache in use by running requests",
         "From SGLang's own metrics. Near 100%, nothing is left for prefixes.",

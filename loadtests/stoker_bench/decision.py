@@ -59,5 +59,5 @@ def _place_all(keys: list[bytes], replicas: int, cache_tokens: int) -> tuple[Poo
             in_flight[-replicas - 1].confirm(now=0)
         times.append((perf_counter() - began) * 1e6)
         if len(in_flight) > 8 * replicas:
-            in_flight.popleft().close()
+            in_flight.popleft().close(now=0)
     return pool, times[len(times) // 3 :]

@@ -56,7 +56,7 @@ class VirtualFleet:
     ) -> None:
         self.now = 0.0
         # The other policies stand for an ordinary load balancer, which has no queue.
-        options = Options(policy, max_blocks, has_queue=policy is Policy.PREFIX)
+        options = Options(policy, max_blocks, has_queue=policy is Policy.PREFIX, paces=pacing)
         self.routers = [Scheduler(options) for _ in range(routers)]
         self.pools = [router.add_model(MODEL) for router in self.routers]
         self.engines: dict[str, engine.Scheduler] = {}
@@ -168,7 +168,7 @@ class VirtualFleet:
         if job.done:
             if not job.aborted:
                 outcome.prompt, outcome.cached = job.prompt_tokens, job.cached
-            lease.close(Usage(job.prompt_tokens, outcome.cached, job.written))
+            lease.close(self.now, Usage(job.prompt_tokens, outcome.cached, job.written))
             # Not at once: the caller may send its next request, and the engine is in mid-step.
             self._plan(self.now, partial(self._finish, request, job.aborted))
         self._share_load(name)
@@ -194,6 +194,10 @@ class VirtualFleet:
         for pool, view in zip(self.pools, views, strict=True):
             others = {name: (in_flight - view.own_in_flight, queued - view.own_queued_tokens)}
             self._plan(heard_at, partial(pool.take_peer_loads, others, heard_at))
+            for state in pool.conversations.take_changes():
+                for other in self.pools:
+                    if other is not pool:
+                        self._plan(heard_at, partial(other.take_peer_conversation, state, heard_at))
 
     def _begin(self, name: str) -> None:
         replica = self.engines[name]
@@ -216,10 +220,10 @@ class VirtualFleet:
 
     def _report(self) -> None:
         loads = {name: replica.load() for name, replica in self.engines.items()}
-        for pool in self.pools:
+        for router, pool in zip(self.routers, self.pools, strict=True):
             for name, load in loads.items():
                 pool.take_report(name, load)
-            pool.update_estimates()
+            router.tick(MODEL, self.now)
         self._plan(self.now + _REPORT_SECONDS, self._report)
 
 

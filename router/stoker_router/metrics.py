@@ -8,6 +8,7 @@ from typing import TypeVar
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from stoker.runtime.service import lag_histogram
+from stoker.scheduling.pacing import Pacer
 from stoker.scheduling.pool import Pool
 from stoker.scheduling.queue import FairQueue
 from stoker.scheduling.replica import Replica
@@ -39,6 +40,7 @@ class Metrics:
         self._of_requests()
         self._of_tenants()
         self._of_caches()
+        self._of_pacing()
         self._of_load()
         self._of_schemas()
 
@@ -91,7 +93,7 @@ class Metrics:
         )
         self.tenant_waiting = gauge("tenant_waiting_requests", "In the router's queue.", "tenant")
         self.queue_requests = gauge("queue_requests", "Requests that wait in the router.", "model")
-        self.queue_bytes = gauge("queue_bytes", "Their size.", "model")
+        self.queue_bytes = gauge("queue_bytes", "Their size, with that of held turns.", "model")
         self.queue_wait = self._histogram(
             "queue_wait_seconds", "Of requests that waited, and then went on.", _SECONDS, "model"
         )
@@ -145,6 +147,19 @@ class Metrics:
             "kind",
         )
 
+    def _of_pacing(self) -> None:
+        gauge = self._gauge
+        self.working_set = gauge(
+            "working_set_tokens", "The histories of the agents that run there.", *_OF_REPLICA
+        )
+        self.cache_capacity = gauge(
+            "cache_capacity_tokens", "What its cache holds, with its host tier.", *_OF_REPLICA
+        )
+        self.held_turns = gauge("held_turns", "Agents' turns that wait for cache.", "model")
+        self.hold_time = self._histogram(
+            "hold_seconds", "The wait of the turns that were held.", _SECONDS, "model"
+        )
+
     def _of_load(self) -> None:
         gauge = self._gauge
         self.up = gauge("replica_up", "1 while the replica gets traffic.", *_OF_REPLICA)
@@ -155,7 +170,7 @@ class Metrics:
         )
         self.demand = gauge(
             "demand_requests",
-            "This router's open and waiting requests, smoothed over 15 s. Scale a pool on the sum.",
+            "This router's open, waiting and held requests, smoothed over 15 s. Scale on the sum.",
             "model",
             "pool",
         )
@@ -187,9 +202,11 @@ class Metrics:
         self.quarantined = gauge("quarantined_schemas", "Grammars in quarantine.")
         self.registry_up = gauge("registry_up", "1 while the registry's store answers.")
 
-    def watch_model(self, model: str, pool: Pool, queue: FairQueue) -> None:
+    def watch_model(self, model: str, pool: Pool, queue: FairQueue, pacer: Pacer) -> None:
+        self.held_turns.labels(model).set_function(lambda: len(pacer.held))
+        self.hold_time.labels(model)
         self.queue_requests.labels(model).set_function(lambda: len(queue))
-        self.queue_bytes.labels(model).set_function(lambda: queue.bytes)
+        self.queue_bytes.labels(model).set_function(lambda: queue.bytes + pacer.held.bytes)
         self.resumed.labels(model)
         self.index_blocks.labels(model).set_function(lambda: len(pool.index))
         self.serving.labels(model).set_function(lambda: len(pool.serving))
@@ -267,7 +284,9 @@ class TenantMetrics:
 class ReplicaMetrics:
     """One replica's series."""
 
-    def __init__(self, metrics: Metrics, model: str, pool: Pool, replica: Replica) -> None:
+    def __init__(
+        self, metrics: Metrics, model: str, pool: Pool, pacer: Pacer, replica: Replica
+    ) -> None:
         labels = model, replica.name
         self.requests = children(metrics.requests, labels)
         self.errors = children(metrics.errors, labels)
@@ -281,6 +300,8 @@ class ReplicaMetrics:
         metrics.up.labels(*labels).set_function(lambda: replica.is_serving)
         metrics.in_flight.labels(*labels).set_function(lambda: replica.own_in_flight)
         metrics.queued.labels(*labels).set_function(lambda: replica.own_queued_tokens)
+        metrics.working_set.labels(*labels).set_function(lambda: pacer.tokens_on(replica))
+        metrics.cache_capacity.labels(*labels).set_function(lambda: pacer.capacity_of(replica))
         fill = metrics.cache_fill.labels(*labels)
         fill.set_function(lambda: truediv(*pool.index.fill(replica.bit)))
 

@@ -76,6 +76,7 @@ class Settings:
     )
     max_queue_size: int = flag(64 * 2**20, "of the requests that wait", "BYTES", least=1)
     disable_queue: bool = flag(False, "send each request at once, to wait in the engine", "")
+    disable_pacing: bool = flag(False, "never hold an agent's turn until the cache has room", "")
     retry_max_retries: int = flag(2, "more tries of a request, or of the rest of a stream", "N")
     request_timeout_secs: float = flag(
         1800.0, "longest wait for the first output or a whole answer", "SECONDS", least=0.01
@@ -115,6 +116,7 @@ class Settings:
             policy=self.policy,
             max_index_blocks=self.max_index_blocks,
             has_queue=not self.disable_queue,
+            paces=not self.disable_pacing,
             queue_timeout=self.queue_timeout_secs,
             max_queue_bytes=self.max_queue_size,
         )

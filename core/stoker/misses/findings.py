@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stoker.misses.causes import Split
 from stoker.misses.costs import MissCost
 from stoker.misses.divergence import REMEDIES
+from stoker.scheduling.pacing import CacheNeed
 
 # Lower thresholds name a problem sooner, and more often one that is only noise.
 _MIN_REQUESTS = 20
@@ -63,6 +64,7 @@ def findings(
     avoidable: Sequence[MissCost],
     tokenizer: str,
     reports_cache: bool,
+    need: CacheNeed = CacheNeed(),  # noqa: B008
 ) -> Iterator[Finding]:
     """`tokenizer` is how the router's ids compare with the engine's: same, different or missing."""
     if tokenizer in ("different", "missing"):
@@ -77,6 +79,14 @@ def findings(
     if not reports_cache:
         remedy = "Start SGLang with --enable-cache-report."
         yield Finding("no_cache_report", "A replica does not report cached tokens.", remedy)
+    if need.is_unmet:
+        yield Finding(
+            "working_set_too_large",
+            f"The working set is larger than the cache: agents need {need.tokens:,} tokens, and "
+            f"there is room for {need.room:,}.",
+            f"Add {need.more_replicas} to the {need.replicas} replicas, or give each a host cache "
+            f"of {need.cache_tokens_each:,} tokens.",
+        )
     if requests < _MIN_REQUESTS or not (total := sum(tokens)):
         return
     found = []

@@ -9,6 +9,7 @@ import heapq
 from dataclasses import dataclass
 
 from stoker.prompts.blocks import Key, depth_of
+from stoker.scheduling.conversations import Conversation, Turn
 from stoker.scheduling.demand import Demand, TenantShare
 from stoker.scheduling.index import Reservation
 from stoker.scheduling.placement import Choice
@@ -40,21 +41,26 @@ class Lease:
     #: When the last of its cached blocks had been used before, on the index's own clock.
     last_use: int = 0
     reservation: Reservation | None = None
+    turn: Turn | None = None
     is_overdue: bool = False
     is_confirmed: bool = False
     is_closed: bool = False
     #: Whether it is a conversation's first turn. This is known once it is confirmed.
     starts_conversation: bool = False
 
+    @property
+    def conversation(self) -> Conversation | None:
+        return self.turn.conversation if self.turn and self.is_confirmed else None
+
     def confirm(self, now: float) -> None:
         """The replica has answered, or has begun to."""
         if not (self.is_confirmed or self.is_closed):
             self._bookings.confirm(self, now)
 
-    def close(self, usage: Usage | None = None) -> None:
+    def close(self, now: float, usage: Usage | None = None) -> None:
         """The request has ended, in whatever way."""
         if not self.is_closed:
-            self._bookings.release(self, usage)
+            self._bookings.release(self, usage, now)
 
 
 class Bookings:
@@ -71,7 +77,7 @@ class Bookings:
         #: A heap of the times by which prefills should have ended.
         self._deadlines: list[tuple[float, int, Lease]] = []
 
-    def commit(self, demand: Demand, choice: Choice, now: float) -> Lease:
+    def commit(self, demand: Demand, choice: Choice, turn: Turn | None, now: float) -> Lease:
         pool, replica = self._pool, choice.replica
         rates = pool.estimates.rates
         key = demand.key_for(replica.capabilities.rendering)
@@ -84,6 +90,9 @@ class Bookings:
             if depth := depth_of(choice.cached):
                 lease.last_use = pool.index.last_use(replica.bit, key.blocks[depth - 1])
             lease.reservation = pool.index.reserve(replica.bit, key, depth)
+            if turn:
+                lease.turn = turn
+                pool.conversations.begin(turn, replica, choice.most_cached, now)
         if tokens:
             seconds = replica.queued_tokens * replica.slowness / rates.prefill
             if demand.streams:
@@ -110,16 +119,21 @@ class Bookings:
         if pool.has(lease.replica):
             pool.index.record(lease.replica.bit, key)
         self._end_reservation(lease)
+        if lease.turn:
+            pool.conversations.confirm(lease.turn, now)
         pool.learn_reuse(lease.choice.cached, key.tokens)
         lease.starts_conversation = pool.popularity.observe(main_key.path(), main_key.tokens)
 
-    def release(self, lease: Lease, usage: Usage | None) -> None:
+    def release(self, lease: Lease, usage: Usage | None, now: float) -> None:
         lease.is_closed = True
         replica, demand = lease.replica, lease.demand
         _end_prefill(lease, None)
         self._end_reservation(lease)
         replica.end_request(demand.sequences)
         self._count(demand.tenant, -demand.sequences)
+        if lease.turn:
+            answer = usage.answer if usage and lease.is_confirmed else 0
+            self._pool.conversations.end(lease.turn, answer, now)
         if not replica.in_flight and len(self._deadlines) > _MOST_STALE_DEADLINES:
             self._deadlines = sorted(each for each in self._deadlines if each[2].queued_tokens)
         if usage and lease.is_confirmed:

@@ -77,18 +77,18 @@ def choose(
     eligible: int,
     with_room: int,
     leaves_headroom: bool = False,
-    turn: int = 0,
+    rotation: int = 0,
 ) -> Choice:
     """The best of the replicas `with_room`, which are some of the `eligible` ones.
 
-    `turn` counts the requests so far. It rotates those that are not placed by prefix.
+    `rotation` counts the requests so far. It spreads those that are not placed by prefix.
     """
     if demand.pinned:
         return Choice(pool.replicas[demand.pinned], Reason.PINNED)
     if demand.key and policy is Policy.PREFIX:
         return _by_prefix(pool, demand, demand.key, eligible, with_room, leaves_headroom)
     replicas = [replica for replica in pool.serving.values() if replica.bit & with_room]
-    first = turn % len(replicas)
+    first = rotation % len(replicas)
     if policy is Policy.ROUND_ROBIN:
         return Choice(replicas[first], Reason.ROUND_ROBIN)
     idlest = min(replicas[first:] + replicas[:first], key=_BY_LOAD)

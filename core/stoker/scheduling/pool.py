@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from stoker.prompts.blocks import Key
+from stoker.scheduling.conversations import Conversations, ConversationState
 from stoker.scheduling.demand import Demand
 from stoker.scheduling.homes import hash_point
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS, CacheIndex
@@ -28,10 +29,10 @@ class Pool:
         self.replicas: dict[str, Replica] = {}
         self.index = CacheIndex(max_blocks)
         self.popularity = Popularity()
+        self.conversations = Conversations(max_blocks // 2)
         self.estimates = Estimates()
         self.typical_answer = 128.0
-        #: How many routers share these replicas, this one included.
-        self.routers = 1
+        self._routers = 1
         #: Whether several tenants have sent requests lately.
         self.is_multi_tenant = False
         #: The replicas that get traffic, by hash point and in the order of their names.
@@ -42,6 +43,15 @@ class Pool:
         self.version = 0
         self._reuse = 0.0
         self._reported = self._accounted_for = 0.0
+
+    @property
+    def routers(self) -> int:
+        """How many routers share these replicas, this one included."""
+        return self._routers
+
+    @routers.setter
+    def routers(self, count: int) -> None:
+        self._routers, self.conversations.is_shared = count, count > 1
 
     def add(
         self,
@@ -106,6 +116,9 @@ class Pool:
         for name, (in_flight, queued_tokens) in loads.items():
             if replica := self.replicas.get(name):
                 replica.set_peer_load(in_flight, queued_tokens, now)
+
+    def take_peer_conversation(self, state: ConversationState, now: float) -> None:
+        self.conversations.take_state(state, self.replicas.get(state.replica), now)
 
     def learn_reuse(self, cached: int, prompt: int) -> None:
         self._reuse += (cached / max(prompt, 1) - self._reuse) / _REUSE_WINDOW

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
+from stoker.scheduling.conversations import Turn
 from stoker.scheduling.demand import Demand, TenantShare
 
 #: The tokens that a tenant of weight 1 earns in a round. Smaller interleaves tenants more finely.
@@ -23,6 +24,10 @@ class Ticket:
     since: float
     #: The replicas that it could go to, as bits.
     eligible: int
+    turn: Turn | None = None
+    #: Whether it has waited for room in a cache, and not only for a replica's attention.
+    was_held: bool = False
+    is_waiting: bool = False
     passed_over: int = 0
 
 
@@ -91,6 +96,7 @@ class FairQueue:
         if (queue := self._queues.get(tenant)) is None:
             queue = self._queues[tenant] = TenantQueue(tenant)
         queue.tickets[ticket] = None
+        ticket.is_waiting = True
         queue.bytes += ticket.demand.bytes
         self.bytes += ticket.demand.bytes
         self.count += 1
@@ -100,6 +106,7 @@ class FairQueue:
         if queue is None or ticket not in queue.tickets:
             return
         del queue.tickets[ticket]
+        ticket.is_waiting = False
         queue.bytes -= ticket.demand.bytes
         self.bytes -= ticket.demand.bytes
         self.count -= 1

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from stoker.scheduling import names
 from stoker.scheduling.admission import Admission
 from stoker.scheduling.bookings import Bookings, Lease
+from stoker.scheduling.conversations import Turn
 from stoker.scheduling.demand import Cause, Demand, Refusal
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS
+from stoker.scheduling.pacing import Pacer
 from stoker.scheduling.placement import Policy, choose, eligible_replicas
 from stoker.scheduling.pool import Pool
 from stoker.scheduling.queue import FairQueue, Ticket
@@ -31,6 +33,8 @@ class Options:
     max_index_blocks: int = DEFAULT_MAX_BLOCKS
     #: Without a queue, each request is sent at once and waits in the engine.
     has_queue: bool = True
+    #: Whether agents' turns are held while the caches are full. It needs the queue.
+    paces: bool = True
     queue_timeout: float = 60.0
     max_queue_bytes: int = 64 * 2**20
 
@@ -41,9 +45,18 @@ class _Model:
         self.pool = Pool(options.max_index_blocks)
         self.bookings = Bookings(self.pool)
         self.admission = Admission(self.pool, self.bookings)
-        self.queue = self.admission.queue
+        self.pacer = Pacer(self.pool, options.queue_timeout)
+        self.queue, self.held = self.admission.queue, self.pacer.held
         #: The pool's version when the tickets' eligible replicas were last worked out.
         self.filtered_at = 0
+
+    def advance(self, now: float) -> None:
+        self.bookings.advance(now)
+        self.pacer.advance(now)
+
+    def discard(self, ticket: Ticket) -> None:
+        self.queue.discard(ticket)
+        self.held.discard(ticket)
 
 
 class Scheduler:
@@ -67,12 +80,16 @@ class Scheduler:
     def queue_of(self, name: str) -> FairQueue:
         return self._models[name].queue
 
+    def tick(self, name: str, now: float) -> None:
+        """Call after each round of reports."""
+        self._models[name].advance(now)
+        self.pools[name].update_estimates()
+
+    def pacer_of(self, name: str) -> Pacer:
+        return self._models[name].pacer
+
     def open_sequences(self, name: str) -> int:
         return model.bookings.sequences if (model := self._models.get(name)) else 0
-
-    @property
-    def has_tickets(self) -> bool:
-        return any(model.queue.count for model in self._models.values())
 
     def resolve(
         self, name: str, allowed: Set[str] | None = None, is_fleet_known: bool = True
@@ -85,17 +102,25 @@ class Scheduler:
         model = self._models.get(demand.model)
         if model is None or not (eligible := eligible_replicas(model.pool, demand)):
             return _no_replica(demand)
-        model.bookings.advance(now)
-        if demand.may_wait and self._options.has_queue:
+        model.advance(now)
+        options, turn, with_room = self._options, None, eligible
+        if demand.key and options.policy is Policy.PREFIX and not demand.pinned:
+            turn = model.pool.conversations.turn_of(demand.key, demand.tenant, now)
+        if demand.may_wait and options.has_queue:
             model.admission.note_arrival(demand.tenant, now)
-            if model.admission.must_wait(eligible, now):
-                model.queue.add(ticket := Ticket(demand, now, eligible))
+            if turn and options.paces:
+                with_room = model.pacer.room_for(turn, eligible, now)
+            if not with_room:
+                model.pacer.hold(ticket := Ticket(demand, now, eligible, turn))
                 return ticket
-        return self._grant(model, demand, eligible, eligible, now)
+            if model.admission.must_wait(with_room, now):
+                model.queue.add(ticket := Ticket(demand, now, with_room, turn))
+                return ticket
+        return self._grant(model, demand, turn, eligible, with_room, now)
 
     def cancel(self, ticket: Ticket) -> None:
         if model := self._models.get(ticket.demand.model):
-            model.queue.discard(ticket)
+            model.discard(ticket)
 
     def poll(self, now: float) -> list[Decision]:
         """Decide the tickets that can be decided. Call it whenever a lease is confirmed or closed,
@@ -103,23 +128,41 @@ class Scheduler:
         """
         decisions: list[Decision] = []
         for model in self._models.values():
-            if model.queue.count:
-                model.bookings.advance(now)
+            if model.queue.count or model.held.count:
+                model.advance(now)
                 decisions += self._filter_again(model, now)
+                for ticket, replica in model.pacer.release(now):
+                    ticket.eligible = replica.bit
+                    model.queue.add(ticket)
                 while released := model.admission.release(now):
-                    ticket, with_room = released
-                    lease = self._grant(model, ticket.demand, ticket.eligible, with_room, now)
-                    decisions.append((ticket, lease))
+                    decisions.append(self._redeem(model, *released, now))
+                decisions += [self._end_hold(model, each, now) for each in model.pacer.overdue(now)]
                 decisions += self._shed_overdue(model, now)
-        return decisions + self._shed_excess(now)
+        return decisions + self._keep_within_memory(now)
 
     def _grant(
-        self, model: _Model, demand: Demand, eligible: int, with_room: int, now: float
+        self,
+        model: _Model,
+        demand: Demand,
+        turn: Turn | None,
+        eligible: int,
+        with_room: int,
+        now: float,
     ) -> Lease:
-        headroom, turn = model.admission.leaves_headroom(demand.tenant), model.bookings.commits
+        headroom, commits = model.admission.leaves_headroom(demand.tenant), model.bookings.commits
         policy = self._options.policy
-        choice = choose(model.pool, demand, policy, eligible, with_room, headroom, turn)
-        return model.bookings.commit(demand, choice, now)
+        choice = choose(model.pool, demand, policy, eligible, with_room, headroom, commits)
+        return model.bookings.commit(demand, choice, turn, now)
+
+    def _redeem(self, model: _Model, ticket: Ticket, with_room: int, now: float) -> Decision:
+        model.discard(ticket)
+        eligible = eligible_replicas(model.pool, ticket.demand)
+        return ticket, self._grant(model, ticket.demand, ticket.turn, eligible, with_room, now)
+
+    def _end_hold(self, model: _Model, ticket: Ticket, now: float) -> Decision:
+        """A hold is never the cause of a refusal: the turn goes where it does the least harm."""
+        replica, _ = model.pacer.roomiest(ticket, ticket.eligible)
+        return self._redeem(model, ticket, replica.bit if replica else ticket.eligible, now)
 
     def _filter_again(self, model: _Model, now: float) -> list[Decision]:
         """When replicas have changed, some tickets may have nothing left to wait for."""
@@ -128,13 +171,13 @@ class Scheduler:
             return []
         model.filtered_at = pool.version
         decisions: list[Decision] = []
-        for ticket in list(model.queue):
-            demand = ticket.demand
-            ticket.eligible = bits = eligible_replicas(pool, demand)
-            if not bits & pool.serving_bits:
-                model.queue.discard(ticket)
-                result = self._grant(model, demand, bits, bits, now) if bits else None
-                decisions.append((ticket, result or _no_replica(demand)))
+        for ticket in [*model.queue, *model.held]:
+            ticket.eligible = eligible_replicas(pool, ticket.demand)
+            if not ticket.eligible:
+                model.discard(ticket)
+                decisions.append((ticket, _no_replica(ticket.demand)))
+            elif not ticket.eligible & pool.serving_bits:
+                decisions.append(self._redeem(model, ticket, ticket.eligible, now))
         return decisions
 
     def _shed_overdue(self, model: _Model, now: float) -> list[Decision]:
@@ -146,13 +189,17 @@ class Scheduler:
             for ticket in model.queue.older_than(now - limit)
         ]
 
-    def _shed_excess(self, now: float) -> list[Decision]:
-        """The newest requests of the tenant that has the most waiting for its weight go first."""
+    def _keep_within_memory(self, now: float) -> list[Decision]:
+        """Holds end early. If that is not enough, the tenant that has the most waiting for its
+        weight loses its newest requests.
+        """
         models, decisions = self._models.values(), []
-        while (
-            sum(model.queue.bytes for model in models) > self._options.max_queue_bytes
-            and sum(model.queue.count for model in models) > 1
-        ):
+        while sum(m.queue.bytes + m.held.bytes for m in models) > self._options.max_queue_bytes:
+            if holding := next((model for model in models if model.held), None):
+                decisions.append(self._end_hold(holding, next(iter(holding.held)), now))
+                continue
+            if sum(model.queue.count for model in models) == 1:
+                break
             queues = ((model, each) for model in models for each in model.queue.tenant_queues())
             model, largest = max(queues, key=lambda pair: pair[1].bytes_per_weight)
             oldest, newest = next(iter(largest.tickets)), next(reversed(largest.tickets))

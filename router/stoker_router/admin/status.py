@@ -44,12 +44,19 @@ def _model(model: Model, fleet: Fleet, shows_text: bool) -> dict[str, Any]:
     total = sum(window.tokens)
     tokenizer = _tokenizer_state(model)
     reports_cache = all(each.info.enable_cache_report for each in model.endpoints.values())
-    found = findings(window.requests, window.tokens, window.avoidable, tokenizer, reports_cache)
+    need = model.account.highest_cache_need
+    found = findings(
+        window.requests, window.tokens, window.avoidable, tokenizer, reports_cache, need
+    )
     return {
         "name": model.name,
         "seconds": round(window.seconds),
         "requests": window.requests,
         "waiting": len(model.queue),
+        "held": len(model.pacer.held),
+        "longest_hold": round(
+            max((monotonic() - each.since for each in model.pacer.held), default=0), 1
+        ),
         "hit_rate": _ratio(window.tokens.cached, total),
         "pooled_hit_rate": _ratio(window.pooled, total),
         "doubled_hit_rate": _ratio(window.doubled, total),
@@ -102,6 +109,7 @@ def _replica(model: Model, endpoint: Endpoint, fleet: Fleet, window: Window) -> 
         "hit_rate": _ratio(cached, sum(each.prompt[replica.name] for each in window.slices)),
         "cache_fill": _ratio(held, capacity),
         "cache_tokens": capacity,
+        "working_set": _ratio(model.pacer.tokens_on(replica), capacity),
         "has_kv_events": replica.reports_evictions,
         "grammars": len(endpoint.grammars),
         "failed_grammars": len(endpoint.failed_grammars),

@@ -1,6 +1,7 @@
 """One model's tokens by cause: since the start for Prometheus, and lately for the status page."""
 
 from collections import Counter, deque
+from itertools import islice
 from typing import NamedTuple
 
 from stoker.misses.avoidable import AvoidableMiss, AvoidableMissFinder
@@ -9,6 +10,7 @@ from stoker.misses.costs import MissCost, Tally, ranked_costs
 from stoker.misses.divergence import REMEDIES
 from stoker.misses.history import History, Recall
 from stoker.prompts.blocks import depth_of, tokens_in
+from stoker.scheduling.pacing import CacheNeed
 from stoker_router.metrics import Metrics, children
 
 WINDOW_SECONDS = 300
@@ -23,6 +25,8 @@ class Slice:
     def __init__(self, began: float) -> None:
         self.began = began
         self.splits = [0] * len(Split._fields)
+        #: At its highest.
+        self.cache_need = CacheNeed()
         self.requests = self.pooled = self.doubled = 0
         #: By replica: prompt tokens, and cached ones.
         self.prompt: Counter[str] = Counter()
@@ -62,9 +66,19 @@ class MissAccount:
         self._doubled = metrics.reachable.labels(model, "doubled")
         self._slices = deque([Slice(now)], maxlen=WINDOW_SECONDS // _SLICE_SECONDS)
 
-    def turn(self, now: float) -> None:
+    @property
+    def overflows(self) -> bool:
+        """Whether agents have just needed more cache than there is."""
+        return any(each.cache_need.is_unmet for each in islice(reversed(self._slices), 2))
+
+    @property
+    def highest_cache_need(self) -> CacheNeed:
+        return max(each.cache_need for each in self._slices)
+
+    def tick(self, cache_need: CacheNeed, now: float) -> None:
         if now - self._slices[-1].began >= _SLICE_SECONDS:
             self._slices.append(Slice(now))
+        self._slices[-1].cache_need = max(self._slices[-1].cache_need, cache_need)
 
     def count(self, replica: str, tokens: Split, recall: Recall) -> None:
         latest, prompt, cached = self._slices[-1], sum(tokens), tokens.cached

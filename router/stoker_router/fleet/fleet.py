@@ -153,6 +153,6 @@ class Fleet:
                 model.tick(seconds)
                 # A worker that has not answered yet may be loading this model.
                 is_gone = model.empty_for > FORGET_SECONDS and self._knows_every_worker()
-                if is_gone and not model.queue:
+                if is_gone and not (model.queue or model.pacer.held):
                     self._scheduler.remove_model(model.name)
                     await self.models.pop(model.name).close()

@@ -44,6 +44,7 @@ class Model:
         self.name = name
         self.pool = scheduler.add_model(name)
         self.queue = scheduler.queue_of(name)
+        self.pacer = scheduler.pacer_of(name)
         self.endpoints: dict[str, Endpoint] = {}
         #: Those in use, the commonest first. There are several while a rollout changes one.
         self.renderings: list[Rendering] = []
@@ -54,12 +55,13 @@ class Model:
         self.empty_for = 0.0
         self._loaded: dict[str, tuple[Rendering, asyncio.Task[None]]] = {}
         self._demand: dict[str, float] = {}
+        self._scheduler = scheduler
         self._metrics = metrics
         self._mirror_budget = settings.max_index_blocks
         self._tasks = Tasks()
         self._keyers = keyers
         self._warmed = warmed
-        metrics.watch_model(name, self.pool, self.queue)
+        metrics.watch_model(name, self.pool, self.queue, self.pacer)
 
     @property
     def identities(self) -> list[Identity]:
@@ -91,7 +93,7 @@ class Model:
         for name, rank in info.replicas(worker.name).items():
             gpu_tokens = info.max_total_num_tokens or _UNKNOWN_CACHE_TOKENS
             replica = self.pool.add(name, gpu_tokens, traits=traits_of(info))
-            metrics = ReplicaMetrics(self._metrics, self.name, self.pool, replica)
+            metrics = ReplicaMetrics(self._metrics, self.name, self.pool, self.pacer, replica)
             endpoint = Endpoint(replica, worker, rank, info, rendering, metrics)
             self.endpoints[name] = endpoint
             joined.append(endpoint)
@@ -124,11 +126,11 @@ class Model:
 
     def tick(self, seconds: float) -> None:
         """Call every `seconds`."""
-        self.pool.update_estimates()
-        self.account.turn(monotonic())
+        self._scheduler.tick(self.name, monotonic())
+        self.account.tick(self.pacer.cache_need(), monotonic())
         self.empty_for = 0 if self.endpoints else self.empty_for + seconds
         in_flight = dict.fromkeys(self._demand, 0.0)
-        waiting = len(self.queue) / max(len(self.endpoints), 1)
+        waiting = (len(self.queue) + len(self.pacer.held)) / max(len(self.endpoints), 1)
         for endpoint in self.endpoints.values():
             group = endpoint.worker.group
             in_flight[group] = in_flight.get(group, 0) + endpoint.replica.own_in_flight + waiting

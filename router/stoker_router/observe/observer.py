@@ -101,7 +101,10 @@ class Observer:
             return
         elsewhere = choice.most_cached if choice.used_index else recall.pooled
         lost = max(recall.lost, min(choice.cached_out_of_reach, recall.seen))
-        tokens = split(usage.prompt, usage.cached, choice.cached, elsewhere, lost, recall.seen)
+        turn, pacer = attempt.lease.turn, attempt.call.model.pacer
+        is_agent = turn is not None and pacer.is_agent(turn.gap, choice.replica)
+        reaches = usage.cached, choice.cached, elsewhere, lost, recall.seen
+        tokens = split(usage.prompt, *reaches, overflows=is_agent and account.overflows)
         account.count(choice.replica.name, tokens, recall)
 
     def _may_log(self, now: float) -> bool:

@@ -57,7 +57,7 @@ class Attempt:
         usage = exchange.usage() if computes else None
         if usage and usage.cached is None and self.endpoint.info.enable_cache_report:
             usage = usage._replace(cached=0)  # some routes leave a zero out
-        self.lease.close(usage)
+        self.lease.close(monotonic(), usage)
         return usage
 
     def failure(self) -> RouterError:

@@ -112,7 +112,7 @@ class Dispatcher:
         # Its grammar may have killed replicas while it waited.
         if call.grammar and (refusal := self._grammars.refusal(call.grammar)):
             if isinstance(result, Lease):
-                result.close()
+                result.close(monotonic())
             raise refusal
         return result
 

@@ -1,6 +1,7 @@
 """The scheduler for asyncio: a request awaits its ticket."""
 
 import asyncio
+from dataclasses import replace
 from time import monotonic
 
 from stoker.scheduling.bookings import Lease
@@ -20,15 +21,16 @@ class Leases:
         self._timer: asyncio.TimerHandle | None = None
 
     async def acquire(self, demand: Demand, tenant: TenantMetrics) -> Lease | Refusal:
-        while True:
-            result = self._scheduler.submit(demand, monotonic())
-            if not isinstance(result, Ticket):
-                return result
-            decided = await self._wait(result, tenant)
-            pool = self._scheduler.pools.get(demand.model)
-            if isinstance(decided, Refusal) or (pool and pool.has(decided.replica)):
-                return decided
-            decided.close()  # its replica left before this task woke up
+        """A lease's replica is still in its pool, as long as the caller does not await."""
+        result = self._scheduler.submit(demand, monotonic())
+        if not isinstance(result, Ticket):
+            return result
+        decided = await self._wait(result, tenant)
+        pool = self._scheduler.pools.get(demand.model)
+        if isinstance(decided, Refusal) or (pool and pool.has(decided.replica)):
+            return decided
+        decided.close(monotonic())  # its replica left before this task woke up
+        return await self.acquire(replace(demand, may_wait=False), tenant)
 
     def poll(self) -> None:
         """Call when a replica may have room again."""
@@ -41,7 +43,7 @@ class Leases:
             if not decided.cancelled():
                 decided.set_result(result)
             elif isinstance(result, Lease):
-                result.close()
+                result.close(monotonic())
 
     def _on_timer(self) -> None:
         self._timer = None
@@ -60,14 +62,14 @@ class Leases:
             # The client may have left between the decision and this task's waking up.
             was_decided = decided.done() and not decided.cancelled()
             if was_decided and isinstance(unused := decided.result(), Lease):
-                unused.close()
+                unused.close(monotonic())
             tenant.requests("left").inc()
             raise
         finally:
             tenant.waiting().dec()
         if isinstance(result, Lease):
-            waited = result.granted_at - ticket.since
-            self._metrics.queue_wait.labels(ticket.demand.model).observe(waited)
+            waits = self._metrics.hold_time if ticket.was_held else self._metrics.queue_wait
+            waits.labels(ticket.demand.model).observe(result.granted_at - ticket.since)
         elif result.cause is not Cause.NO_REPLICA:
             tenant.requests("shed").inc()
         return result

@@ -157,7 +157,8 @@ class Tenants:
     ) -> Tenant:
         return Tenant(
             identity,
-            TenantShare(identity, entry.weight, entry.priority),
+            # Other routers are told this id, so it must not be the identity itself.
+            TenantShare(sha256(identity.encode()).hexdigest()[:16], entry.weight, entry.priority),
             self._metrics.of_tenant(label, is_anonymous),
             None if entry.models is None else frozenset(entry.models),
             self._settings.isolate_tenants if entry.isolated is None else entry.isolated,

@@ -53,7 +53,7 @@ class Harness:
 
     def serve(self, key, **demand):
         """From arrival to end. Returns the replica's name."""
-        (lease := self.start(key, **demand)).close()
+        (lease := self.start(key, **demand)).close(self.now)
         return lease.replica.name
 
     def arrive(self, tenant, key, prefills=True, **demand):
@@ -66,7 +66,7 @@ class Harness:
         return leases[0] if leases else None
 
     def finish(self, at=0):
-        self.open.pop(at).close()
+        self.open.pop(at).close(self.now)
         return self.poll()
 
     def held(self, key, name):

@@ -27,7 +27,7 @@ def tokens_served(sizes, turns=300):
 def multi_tenant(names, slots):
     fleet = Harness(names, slots=slots)
     for tenant in (QUIET, FLOOD):
-        fleet.submit(None, tenant).close()
+        fleet.submit(None, tenant).close(0)
     return fleet
 
 
@@ -135,7 +135,7 @@ def test_batches_are_sized_so_that_replicas_come_free_in_turn(elsewhere, batch):
     busy = fleet.send(key("ahead", 2000), on="b")
     for number in range(9):
         fleet.submit(key(number, 1100))  # 55 ms each
-    busy.close()
+    busy.close(0)
     fleet.poll(prefills=False)
     assert fleet.pool.replicas["b"].in_flight == batch
 

@@ -24,6 +24,7 @@ class AnyOrder(RuleBasedStateMachine):
         super().__init__()
         self.fleet = Harness("ab", cache_tokens=6000, slots=2, queue_timeout=5, max_queue_bytes=400)
         self.pool = self.fleet.pool
+        self.pacer = self.fleet.scheduler.pacer_of("m")
         self.leases, self.tickets = [], []
         self.replicas = set(self.pool.replicas.values())
 
@@ -75,7 +76,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(at=ANY, usage=st.sampled_from([None, Usage(900, 0, 5), Usage(900, 800, 5)]))
     def close(self, at, usage):
         """A lease stays in the list, so that it may be confirmed or closed again."""
-        self.leases[at % len(self.leases)].close(usage)
+        self.leases[at % len(self.leases)].close(self.fleet.now, usage)
 
     @rule(name=NAMES)
     def add_or_remove(self, name):
@@ -100,14 +101,14 @@ class AnyOrder(RuleBasedStateMachine):
             own = [lease for lease in open_leases if lease.replica is replica]
             assert replica.sequences == sum(lease.demand.sequences for lease in own)
             assert replica.queued_tokens == sum(lease.queued_tokens for lease in own)
-        assert set(self.fleet.queue) == set(self.tickets)
-        assert self.fleet.queue.bytes == 100 * len(self.tickets)
+        assert {*self.fleet.queue, *self.pacer.held} == set(self.tickets)
+        assert self.fleet.queue.bytes + self.pacer.held.bytes == 100 * len(self.tickets)
 
     def teardown(self):
         self.poll(seconds=10)
         assert not self.tickets
         for lease in self.leases:
-            lease.close()
+            lease.close(self.fleet.now)
         self.counts_match_what_is_open()
         bookings = self.fleet.scheduler._models["m"].bookings
         assert (bookings.sequences, bookings.by_tenant, bookings.weights) == (0, {}, 0)

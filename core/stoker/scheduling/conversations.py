@@ -1,0 +1,200 @@
+"""Find conversations in the traffic, with no help from clients.
+
+A request continues a conversation when its key runs through one of that conversation's *anchors*
+and is longer than its last prompt. Anchors are the last few hashes of that prompt, since a template
+may rewrite the very end. They never lie in a prefix that the conversation found already cached, so
+a shared system prompt joins nobody. A fork, or a history that was compacted, is a new conversation.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from random import getrandbits
+
+import msgspec
+
+from stoker.prompts.blocks import Key, depth_of
+from stoker.scheduling.demand import TenantShare
+from stoker.scheduling.replica import Replica
+
+#: More anchors survive a longer rewritten tail, and cost memory for every request.
+_ANCHORS = 4
+_FORGET_SECONDS = 900
+#: One long pause counts as no more than this, so that an agent is soon seen as one again.
+_LONGEST_GAP = 30.0
+#: An entry takes about as much memory as this many blocks of its key.
+_ENTRY_BLOCKS = 16
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Conversation:
+    """A series of requests, each of which extends the one before."""
+
+    tenant: TenantShare
+    #: Its last prompt that was answered, and where.
+    key: Key
+    replica: Replica | None = None
+    #: That prompt with its answer.
+    tokens: int = 0
+    #: The prefix that it found cached at its first turn, which is not its own.
+    shared_tokens: int = 0
+    turns: int = 0
+    #: The smoothed seconds from the end of one turn to the arrival of the next.
+    gap: float | None = None
+    is_open: bool = False
+    ended_at: float = 0.0
+    anchors: list[int] = field(default_factory=list)
+    #: The same on every router.
+    id: int = 0
+
+
+@dataclass(slots=True)
+class Turn:
+    """A request as part of a conversation. Until it is sent, that conversation is unchanged."""
+
+    conversation: Conversation
+    key: Key
+    #: The conversation's gap with this arrival counted in.
+    gap: float | None
+
+
+class ConversationState(msgspec.Struct, array_like=True):
+    """A conversation as one router tells it to the others."""
+
+    id: int
+    tenant: TenantShare
+    key: Key
+    replica: str
+    tokens: int
+    shared_tokens: int
+    turns: int
+    gap: float | None
+    is_open: bool
+
+
+class Conversations:
+    """One pool's recent conversations. The oldest are forgotten past `max_blocks` of keys."""
+
+    def __init__(self, max_blocks: int) -> None:
+        #: Told whenever a conversation's turn begins or ends.
+        self.on_change: Callable[[Conversation, Key, float], None] = lambda *_: None
+        #: Set while there are other routers to tell.
+        self.is_shared = False
+        self._max_blocks = max_blocks
+        self._blocks = 0
+        #: Least recently answered first.
+        self._by_id: OrderedDict[int, Conversation] = OrderedDict()
+        self._by_anchor: dict[int, Conversation] = {}
+        self._unshared: dict[Conversation, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def __iter__(self) -> Iterator[Conversation]:
+        return iter(self._by_id.values())
+
+    def turn_of(self, key: Key, tenant: TenantShare, now: float) -> Turn:
+        known = self._anchored(key)
+        if known is None or key.tokens <= known.key.tokens or known.tenant.id != tenant.id:
+            return Turn(Conversation(tenant, key), key, None)
+        if known.is_open:  # a fork, which keeps its parent's pace
+            return Turn(Conversation(tenant, key), key, known.gap)
+        gap = min(now - known.ended_at, _LONGEST_GAP)
+        # One quick reply may be a person's, so the first counts double.
+        return Turn(known, key, 2 * gap if known.gap is None else (known.gap + gap) / 2)
+
+    def begin(self, turn: Turn, replica: Replica, most_cached: int, now: float) -> None:
+        if turn.conversation.is_open:  # two turns of it waited side by side
+            turn.conversation = Conversation(turn.conversation.tenant, turn.key)
+        conversation = turn.conversation
+        if not conversation.turns:
+            conversation.shared_tokens = most_cached
+        conversation.gap, conversation.replica, conversation.is_open = turn.gap, replica, True
+        if turn.gap is not None:
+            self._changed(conversation, turn.key, now)
+
+    def confirm(self, turn: Turn, now: float) -> None:
+        conversation, key = turn.conversation, turn.key
+        if not conversation.turns:
+            conversation.id = getrandbits(63)
+            if turn.gap is None and (sibling := self._anchored(key)) and not sibling.is_open:
+                self._drop_shared_anchors(sibling, key)
+        conversation.turns += 1
+        conversation.tokens = key.tokens
+        self._store(conversation, key, now)
+
+    def end(self, turn: Turn, answer: int, now: float) -> None:
+        conversation = turn.conversation
+        conversation.is_open, conversation.ended_at = False, now
+        conversation.tokens += answer
+        self._changed(conversation, conversation.key, now)
+
+    def take_changes(self) -> list[ConversationState]:
+        """What the other routers have not been told yet."""
+        changed, self._unshared = self._unshared, {}
+        return [
+            ConversationState(
+                c.id, c.tenant, c.key, c.replica.name, c.tokens, c.shared_tokens, c.turns, c.gap,
+                c.is_open,
+            )
+            for c in changed
+            if c.replica
+        ]  # fmt: skip
+
+    def take_state(self, state: ConversationState, replica: Replica | None, now: float) -> None:
+        """Another router has begun or ended a turn."""
+        known = self._by_id.get(state.id) or Conversation(state.tenant, state.key, id=state.id)
+        if state.turns < known.turns:
+            return
+        known.replica, known.tokens, known.turns = replica, state.tokens, state.turns
+        known.shared_tokens, known.gap = state.shared_tokens, state.gap
+        known.is_open, known.ended_at = state.is_open, now
+        self._store(known, state.key, now)
+        self.on_change(known, known.key, now)
+
+    def _changed(self, conversation: Conversation, key: Key, now: float) -> None:
+        if self.is_shared and conversation.anchors:
+            self._unshared[conversation] = None
+        self.on_change(conversation, key, now)
+
+    def _anchored(self, key: Key) -> Conversation | None:
+        """The conversation whose anchor lies deepest in this key."""
+        return next(filter(None, map(self._by_anchor.get, reversed(key.path()))), None)
+
+    def _drop_shared_anchors(self, sibling: Conversation, key: Key) -> None:
+        """Another first turn has the same hashes, so they are a common prefix after all."""
+        for anchor in set(sibling.anchors).intersection(key.path()):
+            if self._by_anchor.get(anchor) is sibling:
+                del self._by_anchor[anchor]
+
+    def _store(self, conversation: Conversation, key: Key, now: float) -> None:
+        self._forget(conversation)
+        conversation.key = key
+        conversation.anchors = _anchors(key, conversation.shared_tokens)
+        if not conversation.anchors:
+            return  # nothing could ever be matched to it
+        conversation.ended_at = max(conversation.ended_at, now)
+        self._by_id[conversation.id] = conversation
+        self._by_anchor.update(dict.fromkeys(conversation.anchors, conversation))
+        self._blocks += len(key.blocks) + _ENTRY_BLOCKS
+        while self._by_id:
+            oldest = next(iter(self._by_id.values()))
+            if self._blocks <= self._max_blocks and now - oldest.ended_at < _FORGET_SECONDS:
+                break
+            self._forget(oldest)
+
+    def _forget(self, conversation: Conversation) -> None:
+        if known := self._by_id.pop(conversation.id, None):
+            self._blocks -= len(known.key.blocks) + _ENTRY_BLOCKS
+            for anchor in known.anchors:
+                if self._by_anchor.get(anchor) is known:
+                    del self._by_anchor[anchor]
+
+
+def _anchors(key: Key, shared_tokens: int) -> list[int]:
+    opening, first = key.opening, depth_of(shared_tokens)
+    # What comes before the end of the first user message may be any other conversation's too.
+    anchors = key.blocks[max(first, opening.depth if opening else 0) :][-_ANCHORS:]
+    if opening and len(anchors) < _ANCHORS and opening.tokens > shared_tokens:
+        anchors.append(opening.digest)
+    return anchors
