@@ -38,6 +38,7 @@ templates: $(READY) ## Compare token ids with real SGLang under all 18 corpus te
 
 long: $(READY) ## The long forms: templates, fuzzing, 200 pods, third-party resources (needs npm)
 	$(PYTEST) -m "long and not cluster"
+	STOKER_ENGINE_VERSION=1.0.1 STOKER_ENGINE_DIR= $(PYTEST) -m "engine and not long" tests/engine
 	$(IN_CLUSTER) $(PYTEST) -s -m "long and cluster"
 
 chaos: $(READY) ## Kill, freeze and reset every part under load (about 10 minutes)

@@ -92,7 +92,7 @@ def is_true(value: Any) -> bool:
     return bool(value == 1)
 
 
-def width_of(shape: Shape, body: dict[str, Any]) -> int:
+def sequences_of(shape: Shape, body: dict[str, Any]) -> int:
     """How many sequences the engine runs for it: one for each prompt and each sample."""
     if shape not in (Shape.CHAT, Shape.COMPLETION, Shape.GENERATE):
         return 1
@@ -101,13 +101,13 @@ def width_of(shape: Shape, body: dict[str, Any]) -> int:
     if shape is Shape.GENERATE:
         options, prompts = body.get("sampling_params"), body.get("input_ids") or body.get("text")
         options = options[0] if options and isinstance(options, list) else options
-    width = 1
+    sequences = 1
     if isinstance(options, dict) and (samples := options.get("n")):
         with suppress(TypeError, ValueError, OverflowError):  # the engine takes "2" and 2.0 too
-            width = max(int(float(samples)), 1)
+            sequences = max(int(float(samples)), 1)
     if type(prompts) is list and prompts and type(prompts[0]) is not int:
-        width *= len(prompts)
-    return min(width, _MAX_SEQUENCES)
+        sequences *= len(prompts)
+    return min(sequences, _MAX_SEQUENCES)
 
 
 def answer_limit(shape: Shape, body: dict[str, Any]) -> int | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stoker.prompts.blocks import Key
 from stoker.scheduling.bookings import Lease
 from stoker.scheduling.demand import Demand
-from stoker.wire.apis import Api, answer_limit, is_true, width_of
+from stoker.wire.apis import Api, answer_limit, is_true, sequences_of
 from stoker.wire.body import Body
 from stoker.wire.constraints import Grammar
 from stoker_router.fleet.model import Model
@@ -85,7 +85,7 @@ class Call:
         self.answer_limit = answer_limit(self.api.shape, body.fields)
         self.has_tools = bool(body.fields.get("tools"))
         self.streams = is_true(body.fields.get("stream"))
-        self.sequences = width_of(self.api.shape, body.fields)
+        self.sequences = sequences_of(self.api.shape, body.fields)
 
     def demand(
         self, is_first_try: bool, excluded: Collection[str], last_resort: Collection[str]

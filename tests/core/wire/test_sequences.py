@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.wire.apis import Shape, width_of
+from stoker.wire.apis import Shape, sequences_of
 
 
 @pytest.mark.parametrize(
@@ -14,4 +14,4 @@ from stoker.wire.apis import Shape, width_of
     ],
 )
 def test_a_request_has_as_many_sequences_as_the_engine_runs(shape, body, sequences):
-    assert width_of(shape, body) == sequences
+    assert sequences_of(shape, body) == sequences
