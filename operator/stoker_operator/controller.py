@@ -66,10 +66,13 @@ class Controller:
         await self._resources.listed.wait()
         await self._registry.copy.settled.wait()
         await self._own.is_ready.wait()
-        await self._reconciler.step(self._own.resources(self._all_resources()))
+        await self._reconciler.step(self._own_resources())
 
     def _all_resources(self) -> list[SchemaRegistry]:
         return [resource for resource in self._resources.items.values() if resource]
+
+    def _own_resources(self) -> list[SchemaRegistry]:
+        return self._own.resources(self._all_resources(), self._registry.copy.records)
 
     def _own_pods(self) -> list[Pod]:
         return self._own.pods(self._pods.items.values(), self._all_resources())
@@ -78,7 +81,7 @@ class Controller:
         with suppress(TimeoutError):  # without the CRD, gates still open at the default deadline
             await asyncio.wait_for(self._resources.listed.wait(), 10)
         result = self._reconciler.result
-        listed = self._own.resources(self._all_resources())
+        listed = self._own_resources()
         self._assigned = assign(self._own_pods(), result.resources if result else listed)
         if result is None:
             return  # with nothing to warm, every gate would open; their deadlines still run

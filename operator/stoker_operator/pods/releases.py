@@ -8,6 +8,7 @@ import msgspec
 from stoker.kube.api import Kube
 from stoker.kube.informer import Informer
 from stoker.kube.pods import Pod
+from stoker.registry.records import Record
 from stoker_operator.resource import SchemaRegistry
 
 _RELEASE = "stoker.dev/release"
@@ -20,6 +21,18 @@ def release_of_resource(resource: SchemaRegistry, installed: Sequence[str]) -> s
     """`installed` is oldest first. A resource that names no release is the oldest one's."""
     labels = resource.spec.selector.match_labels | resource.metadata.labels
     return _named_release(labels, installed) or installed[0]
+
+
+def is_left_behind(
+    resource: SchemaRegistry, installed: Sequence[str], records: Mapping[str, Record]
+) -> bool:
+    """Whether a release that is now gone has stored it, so that no other should inherit it."""
+    selected = resource.spec.selector.match_labels.get(_ENGINE_OF)
+    if selected is None or selected in installed or _RELEASE in resource.metadata.labels:
+        return False
+    # A selector can also be mistyped or name an own label. Then it is new, or is stored here.
+    is_stored_here = any(record.owner == resource.owner for record in records.values())
+    return bool(resource.status.digests) and not is_stored_here
 
 
 def releases_of_pod(
@@ -54,12 +67,20 @@ class ReleaseFilter:
             await self._operators.follow()
         self.is_ready.set()
 
-    def resources(self, resources: Iterable[SchemaRegistry]) -> list[SchemaRegistry]:
+    def resources(
+        self, resources: Iterable[SchemaRegistry], records: Mapping[str, Record]
+    ) -> list[SchemaRegistry]:
+        """`records` is what this release's registry holds."""
         if not self._release:
             return list(resources)
         if not self.is_ready.is_set():
             return []
-        return [r for r in resources if release_of_resource(r, self._installed) == self._release]
+        return [
+            r
+            for r in resources
+            if release_of_resource(r, self._installed) == self._release
+            and not is_left_behind(r, self._installed, records)
+        ]
 
     def pods(self, pods: Iterable[Pod], resources: Sequence[SchemaRegistry]) -> list[Pod]:
         """`resources` are those of every release."""
