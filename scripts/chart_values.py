@@ -9,12 +9,15 @@ from stoker_operator.resource import Content, Model
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
+Percent = Annotated[str, Field(pattern="^(100|[0-9]{1,2})%$")]
 Labels = dict[str, str]
 Fragment = dict[str, Any]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 
 class Image(Model):
+    """A container image."""
+
     repository: str
     """With its registry."""
     tag: str = ""
@@ -24,6 +27,8 @@ class Image(Model):
 
 
 class SecretKey(Model):
+    """One key of a Secret that the user has made."""
+
     name: str = ""
     """A Secret in this namespace."""
     key: str
@@ -31,6 +36,8 @@ class SecretKey(Model):
 
 
 class Scheduled(Model):
+    """The values that every kind of pod has."""
+
     resources: Fragment = {}
     """Requests and limits."""
     node_selector: Labels = {}
@@ -43,6 +50,8 @@ class Scheduled(Model):
     """By default, pods prefer different nodes."""
     priority_class_name: str = ""
     """As in a pod."""
+    pod_labels: Labels = {}
+    """Added to each pod. The labels that select it cannot be changed."""
     pod_annotations: Labels = {}
     """Added to each pod."""
     pod_security_context: Fragment = {
@@ -54,17 +63,38 @@ class Scheduled(Model):
         "seccompProfile": {"type": "RuntimeDefault"},
     }
     """As in a pod."""
+    security_context: Fragment = {}
+    """Of the main container, over the defaults: a read-only root and no capabilities."""
+    pod_patch: Fragment = {}
+    """A strategic merge patch of the pod's metadata and spec, for any field without a value."""
+
+
+class DisruptionBudget(Model):
+    """How many of a workload's pods a node drain may take."""
+
+    enabled: bool = True
+    """Whether to make one."""
+    max_unavailable: Count | Percent = 1
+    """A count, or a share such as 25%."""
+    min_available: Count | Percent = 0
+    """If set, it is used instead."""
 
 
 class Extensible(Scheduled):
+    """The values of pods that also take flags, variables and volumes: engines and routers."""
+
     extra_args: list[str] = []
     """More flags. They come last, so they win."""
     env: list[Fragment] = []
-    """More variables."""
+    """More variables. One replaces the chart's own of that name."""
     volumes: list[Fragment] = []
-    """More volumes."""
+    """More volumes. One replaces the chart's own of that name."""
     volume_mounts: list[Fragment] = []
-    """Where they go."""
+    """Where they go. One replaces the chart's own at that path."""
+    update_strategy: Fragment = {}
+    """As in the Deployment, StatefulSet or LeaderWorkerSet. By default, one pod at a time."""
+    disruption_budget: DisruptionBudget = DisruptionBudget()
+    """The PodDisruptionBudget."""
 
 
 def _requests(cpu: str, memory: str) -> Fragment:
@@ -72,6 +102,8 @@ def _requests(cpu: str, memory: str) -> Fragment:
 
 
 class Claim(Model):
+    """Weights on a PersistentVolumeClaim."""
+
     name: str = ""
     """A PersistentVolumeClaim that holds the model. Routers mount it too, for the tokenizer."""
     sub_path: str = ""
@@ -79,6 +111,8 @@ class Claim(Model):
 
 
 class S3(Model):
+    """Weights in a bucket."""
+
     uri: Annotated[str, Field(pattern="^(s3://.+)?$")] = ""
     """s3://BUCKET/FOLDER. Each pod copies it as it starts; routers copy only the tokenizer."""
     secret: str = ""
@@ -88,6 +122,8 @@ class S3(Model):
 
 
 class Weights(Model):
+    """Where a pool gets its weights. With neither source set, it is the Hub."""
+
     claim: Claim = Claim()
     """From a volume."""
     s3: S3 = S3()
@@ -95,6 +131,8 @@ class Weights(Model):
 
 
 class Autoscaling(Model):
+    """How a pool scales on open requests."""
+
     kind: Literal["none", "keda", "hpa", "external"] = "none"
     """With any but none, the chart leaves the replica count alone. external adds no scaler."""
     min_replicas: Positive = 1
@@ -109,7 +147,37 @@ class Autoscaling(Model):
     """For keda: a Prometheus that scrapes the routers."""
 
 
+class Cache(Model):
+    """Where an engine's pod keeps downloaded weights and compiled kernels."""
+
+    size: str = ""
+    """Such as 100Gi: the emptyDir's limit and the pod's request for disk, or the claim's size."""
+    storage_class: str = ""
+    """Gives each pod a claim of its own. It cannot be set or changed on a pool that exists."""
+    volume: Fragment = {}
+    """Any other source, such as a hostPath or a ReadWriteMany persistentVolumeClaim."""
+
+
+class HierarchicalCache(Model):
+    """SGLang's cache tiers below the GPU."""
+
+    enabled: bool = False
+    """--enable-hierarchical-cache. The pod's memory request grows to match."""
+    size_gb: Positive = 64
+    """--hicache-size: host memory for each GPU. It only helps if it is above the GPU's cache."""
+    write_policy: Literal["write_through", "write_through_selective", "write_back"] = (
+        "write_through"
+    )
+    """--hicache-write-policy"""
+    storage_backend: str = ""
+    """--hicache-storage-backend, such as mooncake: a tier that replicas can share."""
+    storage_config: Fragment = {}
+    """--hicache-storage-backend-extra-config"""
+
+
 class Pool(Extensible):
+    """Identical SGLang engines that serve one model."""
+
     model: str = ""
     """The model's Hub id. With weights from elsewhere, only its name."""
     served_model_name: str = ""
@@ -118,6 +186,10 @@ class Pool(Extensible):
     """A branch, tag or commit on the Hub."""
     weights: Weights = Weights()
     """Where the weights come from, if not from the Hub."""
+    cache: Cache = Cache()
+    """Holds downloads and compiled kernels. By default it is an emptyDir, and goes with its pod."""
+    hierarchical_cache: HierarchicalCache = HierarchicalCache()
+    """Keep prefixes in host memory when the GPU evicts them."""
     replicas: Count = 1
     """How many engines."""
     autoscaling: Autoscaling = Autoscaling()
@@ -128,10 +200,18 @@ class Pool(Extensible):
     """--pp-size"""
     data_parallel: Annotated[int, Field(ge=1, le=100)] = 1
     """--dp-size. Each rank is routed to, and warmed, as a replica of its own."""
+    dp_attention: bool = False
+    """Makes dataParallel --attn-dp-size: the ranks share the GPUs of tensorParallel."""
     nodes: Positive = 1
-    """Pods in each engine. More than one needs the LeaderWorkerSet controller."""
+    """Pods in each engine. More than one needs the LeaderWorkerSet controller, 0.6 or newer."""
     gpus: Count | Literal["auto"] = "auto"
-    """For each pod; auto is the three sizes multiplied, over the nodes."""
+    """For each pod; auto is what the parallel sizes need, divided among the nodes."""
+    requests_per_gpu: dict[str, str | float] = {
+        "cpu": "2",
+        "memory": "8Gi",
+        "ephemeral-storage": "20Gi",
+    }
+    """What a pod asks for, for each of its GPUs, where `resources` does not say."""
     gpu_resource: str = "nvidia.com/gpu"
     """The device plugin's name for them."""
     runtime_class_name: str = ""
@@ -149,7 +229,7 @@ class Pool(Extensible):
     chat_template: str = ""
     """Jinja text in place of the model's own, for engines and routers alike."""
     kv_events: bool = True
-    """Whether engines tell routers what they cache and evict."""
+    """Whether engines tell routers what they cache and evict. Not possible with ipv6."""
     log_level: LogLevel = "warning"
     """At info, the engine logs its key as it starts."""
     startup_seconds: Positive = 1800
@@ -167,13 +247,19 @@ class Pool(Extensible):
 
 
 class Engines(Model):
+    """What all engines of a release have in common."""
+
     labels: Labels = {}
     """What marks an engine's pod, your own too; by default stoker.dev/engine-of: RELEASE."""
     port: Port = 30000
     """Where they all listen."""
+    service_account_annotations: Labels = {}
+    """Of the pools' ServiceAccount, such as a cloud role that may read the weights."""
 
 
 class Hub(Model):
+    """How pods reach the Hugging Face Hub."""
+
     token_secret: SecretKey = SecretKey(key="token")
     """A Hugging Face token, for gated models."""
     endpoint: str = ""
@@ -181,6 +267,8 @@ class Hub(Model):
 
 
 class Service(Model):
+    """The Service that clients call."""
+
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """As in a Service."""
     port: Port = 80
@@ -189,9 +277,28 @@ class Service(Model):
     """As in a Service."""
 
 
+class RouterAutoscaling(Model):
+    """A HorizontalPodAutoscaler on the routers' CPU."""
+
+    enabled: bool = False
+    """Whether to make one. The chart then leaves the replica count alone."""
+    min_replicas: Positive = 2
+    """The fewest."""
+    max_replicas: Positive = 8
+    """The most."""
+    target_cpu_percent: Positive = 100
+    """Of the CPU request. By default that is half of the one core that relays answers."""
+
+
 class Router(Extensible):
+    """The routers' Deployment."""
+
     replicas: Positive = 2
     """All of them are active."""
+    autoscaling: RouterAutoscaling = RouterAutoscaling()
+    """Scaling on CPU use. It needs the metrics API."""
+    service_account_annotations: Labels = {}
+    """Of their ServiceAccount, such as a cloud role that may read tokenizers from a bucket."""
     learn: bool = False
     """Also warm what traffic shows to be hot. It stores users' text in Redis."""
     keys_secret: SecretKey = SecretKey(key="keys.yaml")
@@ -211,8 +318,14 @@ class Router(Extensible):
 
 
 class Operator(Scheduled):
+    """The operator's Deployment."""
+
     replicas: Count = 2
     """One leads, and the others stand by."""
+    disruption_budget: DisruptionBudget = DisruptionBudget()
+    """The PodDisruptionBudget."""
+    service_account_annotations: Labels = {}
+    """Of its ServiceAccount."""
     log_level: LogLevel = "info"
     """No level logs a prompt or a key."""
     resources: Fragment = _requests("50m", "200Mi")
@@ -220,6 +333,8 @@ class Operator(Scheduled):
 
 
 class Persistence(Model):
+    """Redis's volume."""
+
     enabled: bool = True
     """Without it, a registry outlives Redis only in the routers and in the resources."""
     size: str = "2Gi"
@@ -229,6 +344,8 @@ class Persistence(Model):
 
 
 class Redis(Scheduled):
+    """The chart's own Redis, or the address of another."""
+
     url: str = ""
     """Your own Redis, in place of the chart's. It needs appendonly and noeviction."""
     url_secret: SecretKey = SecretKey(key="url")
@@ -242,11 +359,15 @@ class Redis(Scheduled):
 
 
 class Registry(Content):
+    """The SchemaRegistry that the chart makes."""
+
     enabled: bool = True
     """Whether to make it."""
 
 
 class Ingress(Model):
+    """An Ingress to the routers."""
+
     enabled: bool = False
     """Whether to make one."""
     class_name: str = ""
@@ -265,6 +386,8 @@ class Ingress(Model):
 
 
 class HttpRoute(Model):
+    """A Gateway API route to the routers."""
+
     enabled: bool = False
     """Whether to make one."""
     parent_refs: list[Fragment] = []
@@ -274,6 +397,8 @@ class HttpRoute(Model):
 
 
 class NetworkPolicy(Model):
+    """Who may connect to the engines and Redis."""
+
     enabled: bool = True
     """Admit only routers and the operator to the chart's engines and Redis."""
     engine_scrapers: list[Fragment] = []
@@ -281,6 +406,8 @@ class NetworkPolicy(Model):
 
 
 class Dashboards(Model):
+    """The Grafana dashboards, as ConfigMaps."""
+
     enabled: bool = False
     """Whether to make ConfigMaps for Grafana's sidecar."""
     labels: Labels = {"grafana_dashboard": "1"}
@@ -290,6 +417,8 @@ class Dashboards(Model):
 
 
 class Monitoring(Model):
+    """Metrics, alerts, traces and error reports."""
+
     enabled: bool = False
     """PodMonitors and alert rules. They need the Prometheus operator."""
     labels: Labels = {}
@@ -297,14 +426,23 @@ class Monitoring(Model):
     interval: Annotated[str, Field(pattern="^[0-9]+[sm]$")] = "15s"
     """Between scrapes."""
     dashboards: Dashboards = Dashboards()
-    """The three Grafana dashboards."""
+    """The Grafana dashboards."""
     sentry_dsn_secret: SecretKey = SecretKey(key="dsn")
     """Report faults of routers and the operator to Sentry."""
     otlp_traces_endpoint: str = ""
     """Send the routers' traces there, by OTLP over HTTP."""
 
 
+class HelmTest(Model):
+    """The pod that `helm test` runs."""
+
+    pod_patch: Fragment = {}
+    """A strategic merge patch of the pod's metadata and spec."""
+
+
 class Values(Model):
+    """The top level of values.yaml."""
+
     pools: Annotated[
         dict[str, Pool],
         Field(
@@ -342,5 +480,9 @@ class Values(Model):
     """For the engines' own metrics, also set networkPolicy.engineScrapers."""
     network_policy: NetworkPolicy = NetworkPolicy()
     """KV events hold prompts and take no key, so keep this on."""
+    test: HelmTest = HelmTest()
+    """The pod of `helm test`. It is scheduled as the operator is."""
+    enabled: bool = True
+    """Not used. A parent chart's `condition: stoker.enabled` reads it."""
     global_: Annotated[Fragment, Field(alias="global")] = {}
     """Not used. Helm passes it to every subchart."""

@@ -33,6 +33,26 @@ poolDefaults:
         tag: 2.31.0
         # As in a container.
         pullPolicy: IfNotPresent
+  # Holds downloads and compiled kernels. By default it is an emptyDir, and goes with its pod.
+  cache:
+    # Such as 100Gi: the emptyDir's limit and the pod's request for disk, or the claim's size.
+    size: ''
+    # Gives each pod a claim of its own. It cannot be set or changed on a pool that exists.
+    storageClass: ''
+    # Any other source, such as a hostPath or a ReadWriteMany persistentVolumeClaim.
+    volume: {}
+  # Keep prefixes in host memory when the GPU evicts them.
+  hierarchicalCache:
+    # --enable-hierarchical-cache. The pod's memory request grows to match.
+    enabled: false
+    # --hicache-size: host memory for each GPU. It only helps if it is above the GPU's cache.
+    sizeGb: 64
+    # --hicache-write-policy
+    writePolicy: write_through
+    # --hicache-storage-backend, such as mooncake: a tier that replicas can share.
+    storageBackend: ''
+    # --hicache-storage-backend-extra-config
+    storageConfig: {}
   # How many engines.
   replicas: 1
   # Scaling on demand.
@@ -55,10 +75,17 @@ poolDefaults:
   pipelineParallel: 1
   # --dp-size. Each rank is routed to, and warmed, as a replica of its own.
   dataParallel: 1
-  # Pods in each engine. More than one needs the LeaderWorkerSet controller.
+  # Makes dataParallel --attn-dp-size: the ranks share the GPUs of tensorParallel.
+  dpAttention: false
+  # Pods in each engine. More than one needs the LeaderWorkerSet controller, 0.6 or newer.
   nodes: 1
-  # For each pod; auto is the three sizes multiplied, over the nodes.
+  # For each pod; auto is what the parallel sizes need, divided among the nodes.
   gpus: auto
+  # What a pod asks for, for each of its GPUs, where `resources` does not say.
+  requestsPerGpu:
+    cpu: '2'
+    memory: 8Gi
+    ephemeral-storage: 20Gi
   # The device plugin's name for them.
   gpuResource: nvidia.com/gpu
   # Such as nvidia, where that is not the default runtime.
@@ -75,7 +102,7 @@ poolDefaults:
   reasoningParser: ''
   # Jinja text in place of the model's own, for engines and routers alike.
   chatTemplate: ''
-  # Whether engines tell routers what they cache and evict.
+  # Whether engines tell routers what they cache and evict. Not possible with ipv6.
   kvEvents: true
   # At info, the engine logs its key as it starts.
   logLevel: warning
@@ -111,6 +138,8 @@ poolDefaults:
   topologySpreadConstraints: []
   # As in a pod.
   priorityClassName: ''
+  # Added to each pod. The labels that select it cannot be changed.
+  podLabels: {}
   # Added to each pod.
   podAnnotations: {}
   # As in a pod.
@@ -122,14 +151,28 @@ poolDefaults:
     fsGroupChangePolicy: OnRootMismatch
     seccompProfile:
       type: RuntimeDefault
+  # Of the main container, over the defaults: a read-only root and no capabilities.
+  securityContext: {}
+  # A strategic merge patch of the pod's metadata and spec, for any field without a value.
+  podPatch: {}
   # More flags. They come last, so they win.
   extraArgs: []
-  # More variables.
+  # More variables. One replaces the chart's own of that name.
   env: []
-  # More volumes.
+  # More volumes. One replaces the chart's own of that name.
   volumes: []
-  # Where they go.
+  # Where they go. One replaces the chart's own at that path.
   volumeMounts: []
+  # As in the Deployment, StatefulSet or LeaderWorkerSet. By default, one pod at a time.
+  updateStrategy: {}
+  # The PodDisruptionBudget.
+  disruptionBudget:
+    # Whether to make one.
+    enabled: true
+    # A count, or a share such as 25%.
+    maxUnavailable: 1
+    # If set, it is used instead.
+    minAvailable: 0
 
 # How routers and the default SchemaRegistry find pods.
 engines:
@@ -137,6 +180,8 @@ engines:
   labels: {}
   # Where they all listen.
   port: 30000
+  # Of the pools' ServiceAccount, such as a cloud role that may read the weights.
+  serviceAccountAnnotations: {}
 
 # The Hugging Face Hub, for engines and routers.
 hub:
@@ -171,6 +216,18 @@ ipv6: false
 router:
   # All of them are active.
   replicas: 2
+  # Scaling on CPU use. It needs the metrics API.
+  autoscaling:
+    # Whether to make one. The chart then leaves the replica count alone.
+    enabled: false
+    # The fewest.
+    minReplicas: 2
+    # The most.
+    maxReplicas: 8
+    # Of the CPU request. By default that is half of the one core that relays answers.
+    targetCpuPercent: 100
+  # Of their ServiceAccount, such as a cloud role that may read tokenizers from a bucket.
+  serviceAccountAnnotations: {}
   # Also warm what traffic shows to be hot. It stores users' text in Redis.
   learn: false
   # A keys file, with tenants and their limits. A change is taken up without a restart.
@@ -210,6 +267,8 @@ router:
   topologySpreadConstraints: []
   # As in a pod.
   priorityClassName: ''
+  # Added to each pod. The labels that select it cannot be changed.
+  podLabels: {}
   # Added to each pod.
   podAnnotations: {}
   # As in a pod.
@@ -221,19 +280,43 @@ router:
     fsGroupChangePolicy: OnRootMismatch
     seccompProfile:
       type: RuntimeDefault
+  # Of the main container, over the defaults: a read-only root and no capabilities.
+  securityContext: {}
+  # A strategic merge patch of the pod's metadata and spec, for any field without a value.
+  podPatch: {}
   # More flags. They come last, so they win.
   extraArgs: []
-  # More variables.
+  # More variables. One replaces the chart's own of that name.
   env: []
-  # More volumes.
+  # More volumes. One replaces the chart's own of that name.
   volumes: []
-  # Where they go.
+  # Where they go. One replaces the chart's own at that path.
   volumeMounts: []
+  # As in the Deployment, StatefulSet or LeaderWorkerSet. By default, one pod at a time.
+  updateStrategy: {}
+  # The PodDisruptionBudget.
+  disruptionBudget:
+    # Whether to make one.
+    enabled: true
+    # A count, or a share such as 25%.
+    maxUnavailable: 1
+    # If set, it is used instead.
+    minAvailable: 0
 
 # The operator.
 operator:
   # One leads, and the others stand by.
   replicas: 2
+  # The PodDisruptionBudget.
+  disruptionBudget:
+    # Whether to make one.
+    enabled: true
+    # A count, or a share such as 25%.
+    maxUnavailable: 1
+    # If set, it is used instead.
+    minAvailable: 0
+  # Of its ServiceAccount.
+  serviceAccountAnnotations: {}
   # No level logs a prompt or a key.
   logLevel: info
   # Requests and limits.
@@ -251,6 +334,8 @@ operator:
   topologySpreadConstraints: []
   # As in a pod.
   priorityClassName: ''
+  # Added to each pod. The labels that select it cannot be changed.
+  podLabels: {}
   # Added to each pod.
   podAnnotations: {}
   # As in a pod.
@@ -262,6 +347,10 @@ operator:
     fsGroupChangePolicy: OnRootMismatch
     seccompProfile:
       type: RuntimeDefault
+  # Of the main container, over the defaults: a read-only root and no capabilities.
+  securityContext: {}
+  # A strategic merge patch of the pod's metadata and spec, for any field without a value.
+  podPatch: {}
 
 # Holds the registry.
 redis:
@@ -304,6 +393,8 @@ redis:
   topologySpreadConstraints: []
   # As in a pod.
   priorityClassName: ''
+  # Added to each pod. The labels that select it cannot be changed.
+  podLabels: {}
   # Added to each pod.
   podAnnotations: {}
   # As in a pod.
@@ -315,6 +406,10 @@ redis:
     fsGroupChangePolicy: OnRootMismatch
     seccompProfile:
       type: RuntimeDefault
+  # Of the main container, over the defaults: a read-only root and no capabilities.
+  securityContext: {}
+  # A strategic merge patch of the pod's metadata and spec, for any field without a value.
+  podPatch: {}
 
 # The default SchemaRegistry, which selects every engine.
 registry:
@@ -367,7 +462,7 @@ monitoring:
   labels: {}
   # Between scrapes.
   interval: 15s
-  # The three Grafana dashboards.
+  # The Grafana dashboards.
   dashboards:
     # Whether to make ConfigMaps for Grafana's sidecar.
     enabled: false
@@ -391,6 +486,14 @@ networkPolicy:
   enabled: true
   # Peers that may also reach the engines' HTTP port, such as Prometheus.
   engineScrapers: []
+
+# The pod of `helm test`. It is scheduled as the operator is.
+test:
+  # A strategic merge patch of the pod's metadata and spec.
+  podPatch: {}
+
+# Not used. A parent chart's `condition: stoker.enabled` reads it.
+enabled: true
 
 # Not used. Helm passes it to every subchart.
 global: {}

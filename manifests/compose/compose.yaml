@@ -29,7 +29,7 @@ services:
       - --host=0.0.0.0
       - --port=30000
       - --dp-size=${GPUS:-1} # each rank is a replica with a cache of its own
-      - --tool-call-parser=${TOOL_CALL_PARSER:-qwen25}
+      - --tool-call-parser=${TOOL_CALL_PARSER:-qwen}
       - --enable-cache-report
       - --enable-metrics
       - --log-level=warning

@@ -6,7 +6,7 @@ pools:
     model: Qwen/Qwen3-32B
     tensorParallel: 2
     dataParallel: 2
-    toolCallParser: qwen25
+    toolCallParser: qwen
     reasoningParser: qwen3
     schedulePolicy: lpm
     runtimeClassName: nvidia

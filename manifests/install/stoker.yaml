@@ -7,9 +7,9 @@ metadata:
   name: stoker-pool-default
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: engine
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   podSelector:
     matchLabels:
@@ -48,9 +48,9 @@ metadata:
   name: stoker-redis
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: redis
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   podSelector:
     matchLabels:
@@ -80,9 +80,9 @@ metadata:
   name: stoker-operator
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -99,9 +99,9 @@ metadata:
   name: stoker-pool-default
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: engine
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -119,9 +119,9 @@ metadata:
   name: stoker-router
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: router
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -138,9 +138,9 @@ metadata:
   name: stoker-engine
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: engine
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 ---
 # Source: stoker/templates/rbac.yaml
 apiVersion: v1
@@ -149,9 +149,9 @@ metadata:
   name: stoker-router
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: router
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 ---
 # Source: stoker/templates/rbac.yaml
 apiVersion: v1
@@ -160,9 +160,9 @@ metadata:
   name: stoker-operator
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 ---
 # Source: stoker/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -171,9 +171,9 @@ metadata:
   name: stoker-router
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: router
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 ---
@@ -184,20 +184,23 @@ metadata:
   name: stoker-operator
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [configmaps], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]} # to know of other releases
   - {apiGroups: [stoker.dev], resources: [schemaregistries], verbs: [list, watch]}
   - {apiGroups: [stoker.dev], resources: [schemaregistries/status], verbs: [patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [stoker-operator]
+    # The first is also what operators that know of no release hold, until they are replaced.
+    resourceNames:
+      - stoker-operator
     verbs: [get, update]
 ---
 # Source: stoker/templates/rbac.yaml
@@ -207,9 +210,9 @@ metadata:
   name: stoker-router
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: router
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: stoker-router}
 subjects:
   - {kind: ServiceAccount, name: stoker-router, namespace: "stoker"}
@@ -221,9 +224,9 @@ metadata:
   name: stoker-operator
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: stoker-operator}
 subjects:
   - {kind: ServiceAccount, name: stoker-operator, namespace: "stoker"}
@@ -235,9 +238,9 @@ metadata:
   name: stoker-pool-default
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: engine
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   clusterIP: None
   selector:
@@ -255,9 +258,9 @@ metadata:
   name: stoker-redis
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: redis
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   selector:
     app.kubernetes.io/name: stoker
@@ -273,9 +276,9 @@ metadata:
   name: stoker
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: router
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   type: ClusterIP
   selector:
@@ -292,9 +295,9 @@ metadata:
   name: stoker-admin
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: router
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   selector:
     app.kubernetes.io/name: stoker
@@ -310,9 +313,9 @@ metadata:
   name: stoker-operator
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   replicas: 2
   selector:
@@ -322,66 +325,92 @@ spec:
       app.kubernetes.io/component: operator
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: stoker
-        app.kubernetes.io/instance: "stoker"
-        app.kubernetes.io/component: operator
       annotations:
         prometheus.io/port: "29000"
         prometheus.io/scrape: "true"
+      labels:
+        app.kubernetes.io/component: operator
+        app.kubernetes.io/instance: stoker
+        app.kubernetes.io/name: stoker
     spec:
-      enableServiceLinks: false
-      securityContext: {"fsGroup":65534,"fsGroupChangePolicy":"OnRootMismatch","runAsGroup":65534,"runAsNonRoot":true,"runAsUser":65534,"seccompProfile":{"type":"RuntimeDefault"}}
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              app.kubernetes.io/name: stoker
-              app.kubernetes.io/instance: "stoker"
-              app.kubernetes.io/component: operator
-      serviceAccountName: stoker-operator
       containers:
-        - name: operator
-          image: "stoker:0.1.0"
-          imagePullPolicy: IfNotPresent
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          args:
-            - operator
-            - "--host=0.0.0.0"
-            - --prometheus-port=29000
-            - --log-level=info
-          env:
-            - name: STOKER_API_KEY
-              valueFrom:
-                secretKeyRef: {name: "stoker", key: engine-key}
-            - name: REDIS_PASSWORD
-              valueFrom:
-                secretKeyRef: {name: "stoker", key: redis-password}
-            - name: STOKER_REDIS_URL
-              value: redis://:$(REDIS_PASSWORD)@stoker-redis:6379/0
-            - {name: STOKER_LOG_FORMAT, value: json}
-          ports:
-            - {name: admin, containerPort: 29000}
-          startupProbe:
-            httpGet: {path: /livez, port: admin}
-            periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 120
-          readinessProbe:
-            httpGet: {path: /readyz, port: admin}
-            periodSeconds: 2
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {path: /livez, port: admin}
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 6
-          resources: {"requests":{"cpu":"50m","memory":"200Mi"}}
+      - args:
+        - operator
+        - --host=0.0.0.0
+        - --prometheus-port=29000
+        - --log-level=info
+        env:
+        - name: STOKER_RELEASE
+          value: stoker
+        - name: STOKER_API_KEY
+          valueFrom:
+            secretKeyRef:
+              key: engine-key
+              name: stoker
+        - name: REDIS_PASSWORD
+          valueFrom:
+            secretKeyRef:
+              key: redis-password
+              name: stoker
+        - name: STOKER_REDIS_URL
+          value: redis://:$(REDIS_PASSWORD)@stoker-redis:6379/0
+        - name: STOKER_LOG_FORMAT
+          value: json
+        image: stoker:0.1.0
+        imagePullPolicy: IfNotPresent
+        livenessProbe:
+          failureThreshold: 6
+          httpGet:
+            path: /livez
+            port: admin
+          periodSeconds: 10
+          timeoutSeconds: 10
+        name: operator
+        ports:
+        - containerPort: 29000
+          name: admin
+        readinessProbe:
+          httpGet:
+            path: /readyz
+            port: admin
+          periodSeconds: 2
+          timeoutSeconds: 5
+        resources:
+          requests:
+            cpu: 50m
+            memory: 200Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        startupProbe:
+          failureThreshold: 120
+          httpGet:
+            path: /livez
+            port: admin
+          periodSeconds: 1
+          timeoutSeconds: 5
+      enableServiceLinks: false
+      securityContext:
+        fsGroup: 65534
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 65534
+        runAsNonRoot: true
+        runAsUser: 65534
+        seccompProfile:
+          type: RuntimeDefault
+      serviceAccountName: stoker-operator
+      topologySpreadConstraints:
+      - labelSelector:
+          matchLabels:
+            app.kubernetes.io/component: operator
+            app.kubernetes.io/instance: stoker
+            app.kubernetes.io/name: stoker
+        maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
 ---
 # Source: stoker/templates/router.yaml
 apiVersion: apps/v1
@@ -390,13 +419,12 @@ metadata:
   name: stoker-router
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: router
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   replicas: 2
-  strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  strategy: {"rollingUpdate":{"maxSurge":1,"maxUnavailable":0}}
   selector:
     matchLabels:
       app.kubernetes.io/name: stoker
@@ -404,84 +432,116 @@ spec:
       app.kubernetes.io/component: router
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: stoker
-        app.kubernetes.io/instance: "stoker"
-        app.kubernetes.io/component: router
       annotations:
         prometheus.io/port: "29000"
         prometheus.io/scrape: "true"
         stoker.dev/chat-template: e3b0c44298fc
+      labels:
+        app.kubernetes.io/component: router
+        app.kubernetes.io/instance: stoker
+        app.kubernetes.io/name: stoker
     spec:
+      containers:
+      - args:
+        - router
+        - --host=0.0.0.0
+        - --service-discovery
+        - --service-discovery-port=30000
+        - --selector=stoker.dev/engine-of=stoker
+        - --warm-deadline-secs=180
+        - --shutdown-grace-period-secs=180
+        - --log-level=info
+        env:
+        - name: STOKER_API_KEY
+          valueFrom:
+            secretKeyRef:
+              key: engine-key
+              name: stoker
+        - name: STOKER_CLIENT_KEY
+          valueFrom:
+            secretKeyRef:
+              key: client-key
+              name: stoker
+        - name: STOKER_ADMIN_TOKEN
+          valueFrom:
+            secretKeyRef:
+              key: admin-token
+              name: stoker
+        - name: REDIS_PASSWORD
+          valueFrom:
+            secretKeyRef:
+              key: redis-password
+              name: stoker
+        - name: STOKER_REDIS_URL
+          value: redis://:$(REDIS_PASSWORD)@stoker-redis:6379/0
+        - name: STOKER_LOG_FORMAT
+          value: json
+        - name: HOME
+          value: /tmp
+        image: stoker:0.1.0
+        imagePullPolicy: IfNotPresent
+        livenessProbe:
+          failureThreshold: 6
+          httpGet:
+            path: /livez
+            port: admin
+          periodSeconds: 10
+          timeoutSeconds: 10
+        name: router
+        ports:
+        - containerPort: 30000
+          name: http
+        - containerPort: 29000
+          name: admin
+        readinessProbe:
+          httpGet:
+            path: /readyz
+            port: admin
+          periodSeconds: 2
+          timeoutSeconds: 5
+        resources:
+          requests:
+            cpu: 500m
+            memory: 768Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        startupProbe:
+          failureThreshold: 120
+          httpGet:
+            path: /livez
+            port: admin
+          periodSeconds: 1
+          timeoutSeconds: 5
+        volumeMounts:
+        - mountPath: /tmp
+          name: tmp
       enableServiceLinks: false
-      securityContext: {"fsGroup":65534,"fsGroupChangePolicy":"OnRootMismatch","runAsGroup":65534,"runAsNonRoot":true,"runAsUser":65534,"seccompProfile":{"type":"RuntimeDefault"}}
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              app.kubernetes.io/name: stoker
-              app.kubernetes.io/instance: "stoker"
-              app.kubernetes.io/component: router
+      securityContext:
+        fsGroup: 65534
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 65534
+        runAsNonRoot: true
+        runAsUser: 65534
+        seccompProfile:
+          type: RuntimeDefault
       serviceAccountName: stoker-router
       terminationGracePeriodSeconds: 190
-      containers:
-        - name: router
-          image: "stoker:0.1.0"
-          imagePullPolicy: IfNotPresent
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          args:
-            - router
-            - "--host=0.0.0.0"
-            - --service-discovery
-            - --service-discovery-port=30000
-            - "--selector=stoker.dev/engine-of=stoker"
-            - --warm-deadline-secs=180
-            - --shutdown-grace-period-secs=180
-            - --log-level=info
-          env:
-            - name: STOKER_API_KEY
-              valueFrom:
-                secretKeyRef: {name: "stoker", key: engine-key}
-            - name: STOKER_CLIENT_KEY
-              valueFrom:
-                secretKeyRef: {name: "stoker", key: client-key}
-            - name: STOKER_ADMIN_TOKEN
-              valueFrom:
-                secretKeyRef: {name: "stoker", key: admin-token}
-            - name: REDIS_PASSWORD
-              valueFrom:
-                secretKeyRef: {name: "stoker", key: redis-password}
-            - name: STOKER_REDIS_URL
-              value: redis://:$(REDIS_PASSWORD)@stoker-redis:6379/0
-            - {name: STOKER_LOG_FORMAT, value: json}
-            - {name: HOME, value: /tmp}
-          ports:
-            - {name: http, containerPort: 30000}
-            - {name: admin, containerPort: 29000}
-          startupProbe:
-            httpGet: {path: /livez, port: admin}
-            periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 120
-          readinessProbe:
-            httpGet: {path: /readyz, port: admin}
-            periodSeconds: 2
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {path: /livez, port: admin}
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 6
-          resources: {"requests":{"cpu":"500m","memory":"768Mi"}}
-          volumeMounts:
-            - {name: tmp, mountPath: /tmp}
+      topologySpreadConstraints:
+      - labelSelector:
+          matchLabels:
+            app.kubernetes.io/component: router
+            app.kubernetes.io/instance: stoker
+            app.kubernetes.io/name: stoker
+        maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
       volumes:
-        - {name: tmp, emptyDir: {}}
+      - emptyDir: {}
+        name: tmp
 ---
 # Source: stoker/templates/pools.yaml
 # A StatefulSet ends a pod before it starts the next, so a rollout needs no spare GPU, and the
@@ -492,13 +552,14 @@ metadata:
   name: stoker-pool-default
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: engine
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   replicas: 1
   serviceName: stoker-pool-default
   podManagementPolicy: Parallel
+  updateStrategy: {"rollingUpdate":{"partition":0},"type":"RollingUpdate"}
   selector:
     matchLabels:
       app.kubernetes.io/name: stoker
@@ -507,91 +568,133 @@ spec:
       stoker.dev/pool: "default"
   template:
     metadata:
+      annotations:
+        stoker.dev/chat-template: e3b0c44298fc
       labels:
         app.kubernetes.io/component: engine
         app.kubernetes.io/instance: stoker
         app.kubernetes.io/name: stoker
         stoker.dev/engine-of: stoker
         stoker.dev/pool: default
-      annotations:
-        stoker.dev/chat-template: e3b0c44298fc
     spec:
-      enableServiceLinks: false
-      securityContext: {"fsGroup":65534,"fsGroupChangePolicy":"OnRootMismatch","runAsGroup":65534,"runAsNonRoot":true,"runAsUser":65534,"seccompProfile":{"type":"RuntimeDefault"}}
-      tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              app.kubernetes.io/name: stoker
-              app.kubernetes.io/instance: "stoker"
-              app.kubernetes.io/component: engine
-              stoker.dev/pool: "default"
-      serviceAccountName: stoker-engine
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 240
-      readinessGates:
-        - conditionType: stoker.dev/warm
       containers:
-        - name: engine
-          image: "lmsysorg/sglang:v0.5.23"
-          imagePullPolicy: IfNotPresent
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          command: ["python3","-m","sglang.launch_server"]
-          args:
-            - "--api-key=$(ENGINE_KEY)"
-            - "--dp-size=1"
-            - "--grammar-backend=xgrammar"
-            - "--host=0.0.0.0"
-            - "--kv-events-config={\"endpoint\":\"tcp://*:5500\",\"publisher\":\"zmq\",\"replay_endpoint\":\"tcp://*:5600\"}"
-            - "--log-level=warning"
-            - "--model-path=Qwen/Qwen3-8B"
-            - "--port=30000"
-            - "--pp-size=1"
-            - "--served-model-name=Qwen/Qwen3-8B"
-            - "--tp-size=1"
-            - --enable-metrics
-            - --enable-cache-report
-          env:
-            - name: ENGINE_KEY
-              valueFrom:
-                secretKeyRef: {name: "stoker", key: engine-key}
-            - {name: HOME, value: /tmp}
-            - {name: USER, value: sglang} # torch asks for a name, and the user id may have none
-          resources: {"limits":{"nvidia.com/gpu":1}}
-          ports:
-            - {name: http, containerPort: 30000}
-          startupProbe:
-            httpGet: {path: /ready, port: http}
-            periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 1800
-          readinessProbe:
-            httpGet: {path: /ready, port: http}
-            periodSeconds: 2
-            timeoutSeconds: 30
-          # /health generates a token, and is slow when the engine is busy.
-          livenessProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 60
-            timeoutSeconds: 60
-            failureThreshold: 5
-          # Routers see the deletion meanwhile. After SIGTERM, the engine finishes its streams.
-          lifecycle:
-            preStop:
-              sleep: {seconds: 3}
-          volumeMounts:
-            - {name: tmp, mountPath: /tmp}
-            - {name: shm, mountPath: /dev/shm}
+      - args:
+        - --api-key=$(ENGINE_KEY)
+        - --dp-size=1
+        - --grammar-backend=xgrammar
+        - --host=0.0.0.0
+        - --kv-events-config={"endpoint":"tcp://*:5500","publisher":"zmq","replay_endpoint":"tcp://*:5600"}
+        - --log-level=warning
+        - --model-path=Qwen/Qwen3-8B
+        - --port=30000
+        - --pp-size=1
+        - --served-model-name=Qwen/Qwen3-8B
+        - --tp-size=1
+        - --enable-metrics
+        - --enable-cache-report
+        command:
+        - python3
+        - -m
+        - sglang.launch_server
+        env:
+        - name: ENGINE_KEY
+          valueFrom:
+            secretKeyRef:
+              key: engine-key
+              name: stoker
+        - name: HOME
+          value: /tmp
+        - name: USER
+          value: sglang
+        - name: SGLANG_HEALTH_CHECK_TIMEOUT
+          value: "300"
+        image: lmsysorg/sglang:v0.5.23
+        imagePullPolicy: IfNotPresent
+        lifecycle:
+          preStop:
+            sleep:
+              seconds: 3
+        livenessProbe:
+          failureThreshold: 2
+          httpGet:
+            path: /health
+            port: http
+          periodSeconds: 60
+          timeoutSeconds: 310
+        name: engine
+        ports:
+        - containerPort: 30000
+          name: http
+        readinessProbe:
+          httpGet:
+            path: /ready
+            port: http
+          periodSeconds: 2
+          timeoutSeconds: 30
+        resources:
+          limits:
+            nvidia.com/gpu: 1
+          requests:
+            cpu: 2000m
+            ephemeral-storage: 20480Mi
+            memory: 8192Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        startupProbe:
+          failureThreshold: 1800
+          httpGet:
+            path: /ready
+            port: http
+          periodSeconds: 1
+          timeoutSeconds: 5
+        volumeMounts:
+        - mountPath: /tmp
+          name: tmp
+        - mountPath: /dev/shm
+          name: shm
+        - mountPath: /tmp/.cache
+          name: stoker-cache
+      enableServiceLinks: false
+      readinessGates:
+      - conditionType: stoker.dev/warm
+      securityContext:
+        fsGroup: 65534
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 65534
+        runAsNonRoot: true
+        runAsUser: 65534
+        seccompProfile:
+          type: RuntimeDefault
+      serviceAccountName: stoker-engine
+      terminationGracePeriodSeconds: 240
+      tolerations:
+      - effect: NoSchedule
+        key: nvidia.com/gpu
+        operator: Exists
+      topologySpreadConstraints:
+      - labelSelector:
+          matchLabels:
+            app.kubernetes.io/component: engine
+            app.kubernetes.io/instance: stoker
+            app.kubernetes.io/name: stoker
+            stoker.dev/pool: default
+        maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
       volumes:
-        - {name: tmp, emptyDir: {}}
-        - name: shm
-          emptyDir: {medium: Memory, sizeLimit: "16Gi"}
+      - emptyDir: {}
+        name: tmp
+      - emptyDir:
+          medium: Memory
+          sizeLimit: 16Gi
+        name: shm
+      - emptyDir: {}
+        name: stoker-cache
 ---
 # Source: stoker/templates/redis.yaml
 apiVersion: apps/v1
@@ -600,9 +703,9 @@ metadata:
   name: stoker-redis
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: redis
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
 spec:
   replicas: 1
   serviceName: stoker-redis
@@ -615,46 +718,75 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: stoker
-        app.kubernetes.io/instance: "stoker"
         app.kubernetes.io/component: redis
+        app.kubernetes.io/instance: stoker
+        app.kubernetes.io/name: stoker
     spec:
-      enableServiceLinks: false
-      securityContext: {"fsGroup":65534,"fsGroupChangePolicy":"OnRootMismatch","runAsGroup":65534,"runAsNonRoot":true,"runAsUser":65534,"seccompProfile":{"type":"RuntimeDefault"}}
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              app.kubernetes.io/name: stoker
-              app.kubernetes.io/instance: "stoker"
-              app.kubernetes.io/component: redis
       automountServiceAccountToken: false
       containers:
-        - name: redis
-          image: "redis:8.2"
-          imagePullPolicy: IfNotPresent
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          command: [redis-server]
-          args: [--dir, /data, --save, "", --appendonly, "yes", --appendfsync, always,
-                 --maxmemory-policy, noeviction, --requirepass, $(REDIS_PASSWORD)]
-          env:
-            - name: REDIS_PASSWORD
-              valueFrom:
-                secretKeyRef: {name: "stoker", key: redis-password}
-          ports:
-            - {name: redis, containerPort: 6379}
-          readinessProbe:
-            tcpSocket: {port: redis}
-            periodSeconds: 2
-            timeoutSeconds: 5
-          resources: {"requests":{"cpu":"50m","memory":"128Mi"}}
-          volumeMounts:
-            - {name: data, mountPath: /data}
+      - args:
+        - --dir
+        - /data
+        - --save
+        - ""
+        - --appendonly
+        - "yes"
+        - --appendfsync
+        - always
+        - --maxmemory-policy
+        - noeviction
+        - --requirepass
+        - $(REDIS_PASSWORD)
+        command:
+        - redis-server
+        env:
+        - name: REDIS_PASSWORD
+          valueFrom:
+            secretKeyRef:
+              key: redis-password
+              name: stoker
+        image: redis:8.2
+        imagePullPolicy: IfNotPresent
+        name: redis
+        ports:
+        - containerPort: 6379
+          name: redis
+        readinessProbe:
+          periodSeconds: 2
+          tcpSocket:
+            port: redis
+          timeoutSeconds: 5
+        resources:
+          requests:
+            cpu: 50m
+            memory: 128Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        volumeMounts:
+        - mountPath: /data
+          name: data
+      enableServiceLinks: false
+      securityContext:
+        fsGroup: 65534
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 65534
+        runAsNonRoot: true
+        runAsUser: 65534
+        seccompProfile:
+          type: RuntimeDefault
+      topologySpreadConstraints:
+      - labelSelector:
+          matchLabels:
+            app.kubernetes.io/component: redis
+            app.kubernetes.io/instance: stoker
+            app.kubernetes.io/name: stoker
+        maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:
@@ -669,9 +801,10 @@ metadata:
   name: stoker
   namespace: "stoker"
   labels:
-    app.kubernetes.io/name: stoker
-    app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: registry
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
+    stoker.dev/release: stoker
 spec:
   selector:
     matchLabels:

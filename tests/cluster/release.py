@@ -12,6 +12,10 @@ from tests.cluster.support import CHART, ROOT, condition, run, soon
 from tests.support import Http, chat, text
 
 POOL = "stoker-pool-default"
+SIMULATED = {
+    "image": {"repository": "stoker", "tag": "0.1.0", "pullPolicy": "Never"},
+    "command": ["python3", "-m", "stoker_sim"],
+}
 
 
 def merged(base, more):
@@ -24,8 +28,10 @@ async def gpus(count):
 
 
 class Release:
-    def __init__(self, space, values, program="helm"):
-        self.space, self.program = space, program
+    def __init__(self, space, values, program="helm", name="stoker"):
+        self.space, self.program, self.name = space, program, name
+        #: What the names of its objects begin with.
+        self.prefix = name if "stoker" in name else f"{name}-stoker"
         never, small = {"pullPolicy": "Never"}, {"requests": {"cpu": "10m"}}
         self.values = merged(
             {
@@ -33,6 +39,10 @@ class Release:
                 "router": {"resources": small},
                 "operator": {"resources": small},
                 "redis": {"image": never, "persistence": {"storageClass": space.name}},
+                # Two pretend GPUs would ask for more than a small test machine has.
+                "poolDefaults": {
+                    "requestsPerGpu": {"cpu": "10m", "memory": "64Mi", "ephemeral-storage": "1Mi"}
+                },
                 "pools": {"default": {"model": "smol", "weights": {"claim": {"name": "model"}}}},
             },
             values,
@@ -57,23 +67,26 @@ class Release:
     async def helm(self, *words, given=None):
         return await self.space.helm(*words, given=given, program=self.program)
 
-    async def install(self):
+    async def install(self, chart=CHART, *flags):
         return await self.helm(
-            "install", "stoker", CHART, "-f-", "--wait", "--timeout=8m", given=self.values
+            "install", self.name, chart, *flags, "-f-", "--wait", "--timeout=8m", given=self.values
         )
 
     async def upgrade(self, wait=True, **values):
         self.values = merged(self.values, values)
-        await self.helm("upgrade", "stoker", CHART, "-f-", *["--wait"] * wait, given=self.values)
+        await self.helm("upgrade", self.name, CHART, "-f-", *["--wait"] * wait, given=self.values)
         if wait:
             await self.rolled_out()
 
     async def rolled_out(self):
-        for workload in (f"statefulset/{POOL}", "deployment/stoker-router"):
+        for workload in (
+            f"statefulset/{self.prefix}-pool-default",
+            f"deployment/{self.prefix}-router",
+        ):
             await self.space.kubectl("rollout", "status", workload, "--timeout=4m")
 
     async def keys(self):
-        data = (await self.space.get("secret", "stoker"))["data"]
+        data = (await self.space.get("secret", self.prefix))["data"]
         return {name: base64.b64decode(value).decode() for name, value in data.items()}
 
     async def client(self, stack, service="stoker", port=80, key="client-key"):

@@ -6,8 +6,6 @@ from asyncio.subprocess import PIPE
 from contextlib import suppress
 from pathlib import Path
 
-import yaml
-
 from stoker.kube.pods import GATE
 
 ROOT = Path(__file__).parents[2]
@@ -40,11 +38,6 @@ async def soon(condition, seconds=60):
         while not (value := await condition()):  # noqa: ASYNC110
             await asyncio.sleep(0.2)
     return value
-
-
-async def render(values, helm="helm"):
-    command = helm, "template", "stoker", CHART, "--kube-version=1.34.0", "-f", "-"
-    return [found for found in yaml.safe_load_all(await run(*command, given=values)) if found]
 
 
 def condition(resource, kind):

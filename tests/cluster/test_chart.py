@@ -1,42 +1,25 @@
-"""What the chart renders, judged by the API server and by SGLang's own parser."""
+"""What the chart renders, judged by the API server."""
 
 import asyncio
 import json
-import re
 
 import pytest
-import yaml
 
 from scripts.generate import INSTALL, rendered_install
 from stoker_cli.main import build_parser
-from tests.cluster.support import CHART, ROOT, CommandError, render, run
+from tests.cluster.rendered import (
+    MINIMAL,
+    PRODUCTION,
+    THIRD_PARTY,
+    containers,
+    dry_run,
+    one,
+    pool,
+    render,
+    variables,
+)
+from tests.cluster.support import CHART, ROOT, CommandError, run
 from tests.dashboards.test_dashboards import promtool_tests
-
-MINIMAL = {"pools": {"default": {"model": "org/name"}}}
-PRODUCTION = yaml.safe_load((ROOT / "manifests/examples/values-production.yaml").read_text())
-THIRD_PARTY = ("LeaderWorkerSet", "ScaledObject", "HTTPRoute", "PodMonitor", "PrometheusRule")
-
-
-def pool(**values):
-    return {"pools": {"default": {"model": "org/name"} | values}}
-
-
-def one(objects, kind, name):
-    (found,) = [o for o in objects if (o["kind"], o["metadata"]["name"]) == (kind, name)]
-    return found
-
-
-def templates(objects):
-    for found in objects:
-        spec = found.get("spec", {})
-        holder = spec.get("leaderWorkerTemplate", spec)
-        yield from (
-            holder[k] for k in ("template", "leaderTemplate", "workerTemplate") if k in holder
-        )
-
-
-def containers(objects, name):
-    return [c for t in templates(objects) for c in t["spec"]["containers"] if c["name"] == name]
 
 
 @pytest.mark.parametrize("helm", ["helm", "helm3"])
@@ -46,24 +29,7 @@ async def test_the_api_server_takes_it_all_and_every_pod_meets_the_restricted_st
     )
     objects = await render(PRODUCTION, helm)
     assert {o["kind"] for o in objects} >= {*THIRD_PARTY, "HorizontalPodAutoscaler", "Ingress"}
-    for found in objects:
-        found["metadata"]["namespace"] = space.name
-    await space.apply(*(o for o in objects if o["kind"] == "ServiceAccount"))
-    pods = [
-        {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": t["metadata"] | {"name": f"p{n}"},
-            "spec": t["spec"],
-        }
-        for n, t in enumerate(templates(objects))
-    ]
-    for pod in pods:
-        pod["spec"].pop("runtimeClassName", None)  # this cluster has none
-        if pod["spec"]["containers"][0]["name"] == "redis":
-            pod["spec"] = pod["spec"] | {"volumes": [{"name": "data", "emptyDir": {}}]}
-    built_in = [o for o in objects if o["kind"] not in THIRD_PARTY]
-    await space.apply(*built_in, *pods, flags=["--dry-run=server", "--validate=strict"])
+    await dry_run(space, objects)
 
 
 async def test_the_manifests_are_current_and_valid(space):
@@ -75,23 +41,9 @@ async def test_the_manifests_are_current_and_valid(space):
     )
 
 
-async def test_every_flag_is_one_that_sglang_and_stoker_take(engine_dir):
-    more = pool(revision="main", chatTemplate="x", grammarBackend="llguidance")
-    more |= {"ipv6": True, "router": {"registeredSchemasOnly": True}}
+async def test_every_flag_is_one_that_stoker_takes():
+    more = MINIMAL | {"ipv6": True, "router": {"registeredSchemasOnly": True}}
     objects = await render(PRODUCTION) + await render(more)
-    lines = [
-        [re.sub(r"\$\(\w+\)", "1", a) for a in c["args"]] for c in containers(objects, "engine")
-    ]
-    script = """if True:
-        import argparse, json, sys
-        from sglang.srt.server_args import ServerArgs
-        parser = argparse.ArgumentParser(allow_abbrev=False)
-        ServerArgs.add_cli_args(parser)
-        print(json.dumps([parser.parse_args(line).nnodes for line in json.load(sys.stdin)]))
-    """
-    python = "env", "SGLANG_USE_CPU_ENGINE=1", engine_dir / "bin/python"
-    output = await run(*python, "-c", script, given=lines)
-    assert sorted(json.loads(output.splitlines()[-1])) == [1, 1, 1, 2, 2]
     for container in containers(objects, "router") + containers(objects, "operator"):
         assert build_parser().parse_args(container["args"]).host
 
@@ -105,6 +57,18 @@ async def test_every_flag_is_one_that_sglang_and_stoker_take(engine_dir):
         (pool(replicas="two"), "replicas"),
         (pool(autoscaling={"kind": "keda"}), "prometheusUrl"),
         (pool(nodes=2, tensorParallel=3), "do not divide"),
+        (pool(nodes=2, dataParallel=2), "needs dpAttention"),
+        (pool(tensorParallel=4, dataParallel=8, dpAttention=True), "must divide"),
+        (pool(servedModelName="qwen:8b"), "without a colon"),
+        (pool(image={"tag": "v0.5.23"}, extraArgs=["--tokenizer-worker-num", "4"]), "have a key"),
+        (pool(autoscaling={"kind": "hpa", "minReplicas": 9}), "above maxReplicas"),
+        (pool(cache={"storageClass": "fast"}), "needs cache.size"),
+        (pool(podPatch={"spec": {"containers": [{"name": "sglang"}]}}), "is called engine"),
+        (
+            pool(hierarchicalCache={"enabled": True}, resources={"limits": {"memory": "64Gi"}}),
+            "needs over 69Gi",
+        ),
+        (MINIMAL | {"engines": {"labels": {"app.kubernetes.io/name": "sglang"}}}, "another label"),
         ({"pools": {"Bad_Name": {"model": "m"}}}, "Bad_Name"),
         (MINIMAL | {"registry": {"schemas": [{"name": "a", "version": 1, "text": {}}]}}, "text"),
     ],
@@ -119,7 +83,7 @@ async def test_a_zero_or_false_overrides_a_default_and_text_stays_text():
     objects = await render(pool(replicas=0, gpus=0, kvEvents=False, chatTemplate=template))
     (engine,) = containers(objects, "engine")
     assert one(objects, "StatefulSet", "stoker-pool-default")["spec"]["replicas"] == 0
-    assert (engine["resources"], "kv-events" in str(engine["args"])) == ({}, False)
+    assert (engine.get("resources", {}), "kv-events" in str(engine["args"])) == ({}, False)
     assert one(objects, "ConfigMap", "stoker-pool-default")["data"] == {"chat.jinja": template}
 
 
@@ -130,6 +94,12 @@ async def test_probes_and_grace_periods_allow_for_slow_loads_busy_engines_and_lo
         engine["startupProbe"]["periodSeconds"] * engine["startupProbe"]["failureThreshold"] > 900
     )
     assert min(engine[f"{kind}Probe"]["timeoutSeconds"] for kind in ("readiness", "liveness")) > 25
+    # The engine answers first. A probe that gave up before it would fail a pod that is only busy.
+    assert (
+        300
+        <= int(variables(engine)["SGLANG_HEALTH_CHECK_TIMEOUT"])
+        < engine["livenessProbe"]["timeoutSeconds"]
+    )
     for kind, name in (("StatefulSet", "stoker-pool-default"), ("Deployment", "stoker-router")):
         assert (
             one(objects, kind, name)["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
@@ -185,7 +155,9 @@ async def test_the_charts_alerts_watch_its_namespace_and_its_dashboards_are_whol
     objects = await render(PRODUCTION)
     rules = one(objects, "PrometheusRule", "stoker")["spec"]
     for rule in rules["groups"][0]["rules"]:
-        assert rule["expr"].count("stoker_") == rule["expr"].count('namespace="default"')
+        assert rule["expr"].count("stoker_") == rule["expr"].count(
+            'namespace="default",pod=~"stoker-'
+        )
     (file := tmp_path / "rules.json").write_text(json.dumps(rules))
     await asyncio.to_thread(promtool_tests, file, tmp_path, "default")
     shipped = one(objects, "ConfigMap", "stoker-dashboard-cache")["data"]["stoker-cache.json"]

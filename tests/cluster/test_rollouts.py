@@ -4,15 +4,11 @@ import json
 
 import pytest
 
-from tests.cluster.release import POOL, Release, gpus, losing_nothing
+from tests.cluster.release import POOL, SIMULATED, Release, gpus, losing_nothing
 from tests.cluster.support import condition, soon
 from tests.support import chat, until
 
 pytestmark = pytest.mark.timeout(900)
-SIMULATED = {
-    "image": {"repository": "stoker", "tag": "0.1.0", "pullPolicy": "Never"},
-    "command": ["python3", "-m", "stoker_sim"],
-}
 WHY_FIRST = {"type": "object", "properties": {"why": {"type": "string"}, "answer": {"const": 1}}}
 
 

@@ -8,6 +8,8 @@ stoker.dev/pool: {{ (index . 1).name | quote }}
 {{- define "stoker.engineArgs" -}}
 {{- $ := index . 0 }}
 {{- $pool := index . 1 }}
+{{- /* SGLang 1.0 has dropped these names. Older versions take the new ones too. */}}
+{{- $parser := get (dict "qwen25" "qwen" "glm45" "glm") $pool.toolCallParser | default $pool.toolCallParser }}
 {{- $flags := dict
   "model-path" (include "stoker.modelPath" $pool)
   "served-model-name" ($pool.servedModelName | default $pool.model)
@@ -17,18 +19,35 @@ stoker.dev/pool: {{ (index . 1).name | quote }}
   "api-key" "$(ENGINE_KEY)"
   "tp-size" (int $pool.tensorParallel)
   "pp-size" (int $pool.pipelineParallel)
-  "dp-size" (int $pool.dataParallel)
+  (empty $pool.dpAttention | ternary "dp-size" "attn-dp-size") (int $pool.dataParallel)
   "grammar-backend" $pool.grammarBackend
   "schedule-policy" $pool.schedulePolicy
-  "tool-call-parser" $pool.toolCallParser
+  "tool-call-parser" $parser
   "reasoning-parser" $pool.reasoningParser
   "log-level" $pool.logLevel }}
 {{- if $pool.chatTemplate }}
 {{- $_ := set $flags "chat-template" (printf "/templates/%s/chat.jinja" $pool.name) }}
 {{- end }}
-{{- if $pool.kvEvents }}
+{{- /* SGLang's publisher cannot listen on IPv6, where routers would wait for it in vain. */}}
+{{- if and $pool.kvEvents (not $.Values.ipv6) }}
 {{- /* Rank r publishes on each port plus r. */}}
 {{- $_ := set $flags "kv-events-config" (toJson (dict "publisher" "zmq" "endpoint" "tcp://*:5500" "replay_endpoint" "tcp://*:5600")) }}
+{{- end }}
+{{- with $pool.hierarchicalCache }}
+{{- if .enabled }}
+- --enable-hierarchical-cache
+{{- $_ := merge $flags (dict "hicache-size" (int .sizeGb) "hicache-write-policy" .writePolicy "hicache-storage-backend" .storageBackend) }}
+{{- with .storageConfig }}
+{{- $_ := set $flags "hicache-storage-backend-extra-config" (toJson .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if contains ":" (get $flags "served-model-name") }}
+{{- fail (printf "pools.%s.servedModelName must be set, without a colon: SGLang reads MODEL:ADAPTER" $pool.name) }}
+{{- end }}
+{{- $workers := regexFind "--tokenizer-worker-num[= ][0-9]+" (join " " $pool.extraArgs) | regexFind "[0-9]+" }}
+{{- if and (gt (int $workers) 1) (hasPrefix "v0." $pool.image.tag) }}
+{{- fail (printf "pools.%s: SGLang %s cannot have a key with --tokenizer-worker-num; 1.0.1 can" $pool.name $pool.image.tag) }}
 {{- end }}
 {{- if gt (int $pool.nodes) 1 }}
 {{- $_ := merge $flags (dict "nnodes" (int $pool.nodes) "node-rank" "$(LWS_WORKER_INDEX)" "dist-init-addr" "$(LWS_LEADER_ADDRESS):20000") }}
@@ -47,28 +66,22 @@ stoker.dev/pool: {{ (index . 1).name | quote }}
 
 {{/* A pod template: (list $ POOL TAKES_REQUESTS) */}}
 {{- define "stoker.enginePod" -}}
+{{- $pool := index . 1 }}
+{{- $values := set (deepCopy $pool) "resources" (include "stoker.engineResources" $pool | fromJson) }}
+{{- include "stoker.pod" (list (index . 0) $values (include "stoker.poolLabels" .) (include "stoker.engineBase" .)) }}
+{{- end }}
+
+{{- define "stoker.engineBase" -}}
 {{- $ := index . 0 }}
 {{- $pool := index . 1 }}
 {{- $serves := index . 2 }}
-{{- $gpus := $pool.gpus }}
-{{- if eq (toString $gpus) "auto" }}
-{{- $all := mul $pool.tensorParallel $pool.pipelineParallel $pool.dataParallel }}
-{{- if mod $all $pool.nodes }}
-{{- fail (printf "pools.%s: %d GPUs do not divide among %v nodes" $pool.name $all $pool.nodes) }}
-{{- end }}
-{{- $gpus = div $all $pool.nodes }}
-{{- end }}
-{{- $resources := deepCopy $pool.resources }}
-{{- if $gpus }}
-{{- $resources = merge $resources (dict "limits" (dict $pool.gpuResource (int $gpus))) }}
-{{- end -}}
+{{- $cache := $pool.cache | default dict -}}
 metadata:
   labels:
-    {{- merge (include "stoker.poolLabels" . | fromYaml) (include "stoker.engineLabels" $ | fromYaml) | toYaml | nindent 4 }}
+    {{- include "stoker.engineLabels" $ | nindent 4 }}
   annotations:
-    {{- merge (dict "stoker.dev/chat-template" (sha256sum $pool.chatTemplate | trunc 12)) $pool.podAnnotations | toYaml | nindent 4 }}
+    stoker.dev/chat-template: {{ sha256sum $pool.chatTemplate | trunc 12 | quote }}
 spec:
-  {{- include "stoker.pod" (list $ $pool (include "stoker.poolLabels" .)) | nindent 2 }}
   serviceAccountName: {{ include "stoker.name" $ }}-engine
   automountServiceAccountToken: false
   terminationGracePeriodSeconds: {{ int $pool.graceSeconds }}
@@ -76,7 +89,7 @@ spec:
   readinessGates:
     - conditionType: stoker.dev/warm
   {{- end }}
-  {{- with include "stoker.download" (list $ $pool list) | trim }}
+  {{- with include "stoker.download" (list $ $pool list (include "stoker.cachedWeights" $pool | fromYaml)) | trim }}
   initContainers:
     {{- . | nindent 4 }}
   {{- end }}
@@ -90,10 +103,9 @@ spec:
         {{- include "stoker.secretEnv" (list $ "ENGINE_KEY" "engine-key") | nindent 8 }}
         {{- include "stoker.hubEnv" $ | nindent 8 }}
         - {name: USER, value: sglang} # torch asks for a name, and the user id may have none
-        {{- range $pool.env }}
-        - {{ toJson . }}
-        {{- end }}
-      resources: {{ toJson $resources }}
+        # After this much silence the engine calls itself unhealthy, and unready. Its default, 20 s,
+        # can pass in one long prefill or compile. This is what its own watchdog allows a batch.
+        - {name: SGLANG_HEALTH_CHECK_TIMEOUT, value: "300"}
       {{- if $serves }}
       ports:
         - {name: http, containerPort: {{ int $.Values.engines.port }}}
@@ -106,12 +118,12 @@ spec:
         httpGet: {path: /ready, port: http}
         periodSeconds: 2
         timeoutSeconds: 30
-      # /health generates a token, and is slow when the engine is busy.
+      # /health waits for any output at all, which shows that the scheduler runs.
       livenessProbe:
         httpGet: {path: /health, port: http}
         periodSeconds: 60
-        timeoutSeconds: 60
-        failureThreshold: 5
+        timeoutSeconds: 310
+        failureThreshold: 2
       # Routers see the deletion meanwhile. After SIGTERM, the engine finishes its streams.
       lifecycle:
         preStop:
@@ -120,16 +132,20 @@ spec:
       volumeMounts:
         - {name: tmp, mountPath: /tmp}
         - {name: shm, mountPath: /dev/shm}
-        {{- include "stoker.fileMounts" $pool | trim | nindent 8 }}
-        {{- range $pool.volumeMounts }}
-        - {{ toJson . }}
-        {{- end }}
+        # HOME is /tmp, so Hub downloads and every compiler's cache go here.
+        - {name: stoker-cache, mountPath: /tmp/.cache}
+        {{- include "stoker.fileMounts" (list $pool (include "stoker.cachedWeights" $pool | fromYaml)) | trim | nindent 8 }}
   volumes:
     - {name: tmp, emptyDir: {}}
     - name: shm
       emptyDir: {medium: Memory, sizeLimit: {{ quote $pool.sharedMemory }}}
-    {{- include "stoker.fileVolumes" . | trim | nindent 4 }}
-    {{- range $pool.volumes }}
-    - {{ toJson . }}
+    {{- if and $cache.volume $cache.storageClass }}
+    {{- fail (printf "pools.%s.cache has both a volume and a storageClass" $pool.name) }}
+    {{- else if $cache.volume }}
+    - {{ merge (dict "name" "stoker-cache") $cache.volume | toJson }}
+    {{- else if not $cache.storageClass }}
+    - name: stoker-cache
+      emptyDir: { {{- with $cache.size }}sizeLimit: {{ quote . }}{{ end -}} }
     {{- end }}
+    {{- include "stoker.fileVolumes" . | trim | nindent 4 }}
 {{- end }}

@@ -10,8 +10,6 @@
 {{- if $pool.weights.claim.name }}
 - name: model-{{ $pool.name }}
   persistentVolumeClaim: {claimName: {{ quote $pool.weights.claim.name }}, readOnly: true}
-{{- else if $pool.weights.s3.uri }}
-- {name: model-{{ $pool.name }}, emptyDir: {}}
 {{- end }}
 {{- if $pool.chatTemplate }}
 - name: template-{{ $pool.name }}
@@ -19,8 +17,19 @@
 {{- end }}
 {{- end }}
 
+{{/* POOL: where an engine keeps its copy of a bucket. Another bucket gets another folder. */}}
+{{- define "stoker.cachedWeights" -}}
+name: stoker-cache
+subPath: s3-{{ sha256sum .weights.s3.uri | trunc 12 }}
+{{- end }}
+
+{{/* (list POOL DOWNLOAD_MOUNT) */}}
 {{- define "stoker.fileMounts" -}}
-{{- if or .weights.claim.name .weights.s3.uri }}
+{{- $download := index . 1 }}
+{{- with index . 0 }}
+{{- if .weights.s3.uri }}
+- {{ merge (dict "mountPath" (print "/models/" .name) "readOnly" true) $download | toJson }}
+{{- else if .weights.claim.name }}
 - name: model-{{ .name }}
   mountPath: /models/{{ .name }}
   readOnly: true
@@ -32,8 +41,9 @@
 - {name: template-{{ .name }}, mountPath: /templates/{{ .name }}, readOnly: true}
 {{- end }}
 {{- end }}
+{{- end }}
 
-{{/* (list $ POOL PATTERNS): with patterns, only those files. */}}
+{{/* (list $ POOL PATTERNS DOWNLOAD_MOUNT): with patterns, only those files. */}}
 {{- define "stoker.download" -}}
 {{- $pool := index . 1 }}
 {{- if $pool.weights.s3.uri }}
@@ -57,6 +67,6 @@
   {{- end }}
   volumeMounts:
     - {name: tmp, mountPath: /tmp}
-    - {name: model-{{ $pool.name }}, mountPath: /models/{{ $pool.name }}}
+    - {{ merge (dict "mountPath" (print "/models/" $pool.name)) (index . 3) | toJson }}
 {{- end }}
 {{- end }}

@@ -1,6 +1,8 @@
 {{/* Short enough that a pool's pods keep valid names and labels. */}}
 {{- define "stoker.name" -}}
 {{- $name := contains "stoker" .Release.Name | ternary .Release.Name (printf "%s-stoker" .Release.Name) }}
+{{- /* A release's name may hold a dot or begin with a digit, and a Service's may not. */}}
+{{- $name = regexReplaceAll "^([0-9])" (replace "." "-" $name) "r${1}" }}
 {{- if gt (len $name) 24 }}
 {{- printf "%s-%s" (trunc 18 $name | trimSuffix "-") (sha256sum $name | trunc 5) }}
 {{- else }}
@@ -15,13 +17,19 @@ app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
 app.kubernetes.io/component: {{ index . 1 }}
 {{- end }}
 
-{{/* (list $ COMPONENT SUFFIX) */}}
+{{/* (list $ COMPONENT SUFFIX [MORE_LABELS]) */}}
 {{- define "stoker.metadata" -}}
-{{- $ := index . 0 -}}
+{{- $ := index . 0 }}
+{{- $more := gt (len .) 3 | ternary (last .) nil | default dict -}}
 name: {{ include "stoker.name" $ }}{{ index . 2 }}
 namespace: {{ $.Release.Namespace | quote }}
 labels:
-  {{- include "stoker.labels" . | nindent 2 }}
+  {{- mergeOverwrite (include "stoker.labels" . | fromYaml) $more | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* PromQL matchers for this release's series. A series with no pod label counts as its own. */}}
+{{- define "stoker.ownSeries" -}}
+namespace={{ quote .Release.Namespace }},pod=~"{{ include "stoker.name" . }}-(router|operator)-.*|"
 {{- end }}
 
 {{- define "stoker.engineLabels" -}}
@@ -38,11 +46,23 @@ labels:
 {{- if and $pool.weights.claim.name $pool.weights.s3.uri }}
 {{- fail (printf "pools.%s.weights has both a claim and a bucket" $name) }}
 {{- end }}
+{{- /* Both patches apply, one after the other. */}}
+{{- $_ := set $pool "podPatch" $given.podPatch }}
+{{- $_ := set $pool "defaultPodPatch" $.Values.poolDefaults.podPatch }}
 {{- $_ := set $pools $name (set $pool "name" $name) }}
+{{- include "stoker.resolveParallelism" $pool }}
 {{- end }}
 {{- end }}
 {{- if not (or $pools .Values.engines.labels) }}
 {{- fail "give a model, as in --set pools.default.model=ORG/NAME, or engines.labels for pods of your own" }}
+{{- end }}
+{{- range $key, $value := .Values.engines.labels }}
+{{- range $pools }}
+{{- $own := get (include "stoker.poolLabels" (list $ .) | fromYaml) $key }}
+{{- if and $own (ne $own $value) }}
+{{- fail (printf "engines.labels: the pods of pools.%s have %s=%s, so use another label" .name $key $own) }}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- toJson $pools }}
 {{- end }}
@@ -112,32 +132,6 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* What every pod's spec has: (list $ VALUES LABELS_AS_YAML) */}}
-{{- define "stoker.pod" -}}
-{{- $values := index . 1 -}}
-enableServiceLinks: false
-securityContext: {{ toJson $values.podSecurityContext }}
-{{- with (index . 0).Values.imagePullSecrets }}
-imagePullSecrets: {{ toJson . }}
-{{- end }}
-{{- range $key := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
-{{- with get $values $key }}
-{{ $key }}: {{ toJson . }}
-{{- end }}
-{{- end }}
-topologySpreadConstraints:
-{{- with $values.topologySpreadConstraints }}
-  {{- toYaml . | nindent 2 }}
-{{- else }}
-  - maxSkew: 1
-    topologyKey: kubernetes.io/hostname
-    whenUnsatisfiable: ScheduleAnyway
-    labelSelector:
-      matchLabels:
-        {{- index $ 2 | nindent 8 }}
-{{- end }}
-{{- end }}
-
 {{- define "stoker.adminProbes" -}}
 startupProbe:
   httpGet: {path: /livez, port: admin}
@@ -155,16 +149,33 @@ livenessProbe:
   failureThreshold: 6
 {{- end }}
 
-{{/* (list $ COMPONENT SUFFIX LABELS_AS_YAML) */}}
+{{/* (list $ COMPONENT SUFFIX LABELS_AS_YAML VALUES) */}}
 {{- define "stoker.disruptionBudget" -}}
+{{- $budget := (index . 4).disruptionBudget | default dict }}
+{{- if dig "enabled" true $budget }}
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  {{- include "stoker.metadata" . | nindent 2 }}
+  {{- include "stoker.metadata" (slice . 0 3) | nindent 2 }}
 spec:
-  maxUnavailable: 1
+  {{- if $budget.minAvailable }}
+  minAvailable: {{ toJson $budget.minAvailable }}
+  {{- else }}
+  maxUnavailable: {{ dig "maxUnavailable" 1 $budget | toJson }}
+  {{- end }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
       {{- index . 3 | nindent 6 }}
+{{- end }}
+{{- end }}
+
+{{/* (list PATH AUTOSCALING) */}}
+{{- define "stoker.checkReplicaRange" -}}
+{{- with index . 1 }}
+{{- if gt (int .minReplicas) (int .maxReplicas) }}
+{{- fail (printf "%s.autoscaling: minReplicas is %v, above maxReplicas, %v" (index $ 0) .minReplicas .maxReplicas) }}
+{{- end }}
+{{- end }}
 {{- end }}

@@ -7,6 +7,9 @@
 {{- end }}
 {{- $_ := set $target "name" (print (include "stoker.name" $) $suffix) }}
 {{- $behavior := dict "scaleDown" (dict "stabilizationWindowSeconds" (int $scaling.scaleDownSeconds)) }}
+{{- if has $scaling.kind (list "keda" "hpa") }}
+{{- include "stoker.checkReplicaRange" (list (print "pools." $name) $scaling) }}
+{{- end }}
 {{- if eq $scaling.kind "keda" }}
 ---
 apiVersion: keda.sh/v1alpha1
@@ -24,7 +27,7 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: {{ required (printf "pools.%s.autoscaling.prometheusUrl is not set" $name) $scaling.prometheusUrl | quote }}
-        query: {{ printf "sum(stoker_demand_requests{namespace=%q,pool=%q})" $.Release.Namespace $name | quote }}
+        query: {{ printf "sum(stoker_demand_requests{%s,pool=%q})" (include "stoker.ownSeries" $) $name | quote }}
         threshold: {{ int $scaling.targetRequests | quote }}
         ignoreNullValues: "false" # no data is not no demand
 {{- else if eq $scaling.kind "hpa" }}
@@ -44,7 +47,31 @@ spec:
         metric:
           name: stoker_demand_requests
           selector:
-            matchLabels: {pool: {{ quote $name }}}
+            matchLabels:
+              pool: {{ quote $name }}
+              {{- if $.Values.monitoring.enabled }}
+              stoker_release: {{ quote $.Release.Name }} # the PodMonitor adds it
+              {{- end }}
         target: {type: AverageValue, averageValue: {{ int $scaling.targetRequests | quote }}}
+{{- end }}
+{{- end }}
+{{- with $scaling := .Values.router.autoscaling }}
+{{- if .enabled }}
+{{- include "stoker.checkReplicaRange" (list "router" $scaling) }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "stoker.metadata" (list $ "router" "-router") | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "stoker.name" $ }}-router}
+  minReplicas: {{ int .minReplicas }}
+  maxReplicas: {{ int .maxReplicas }}
+  metrics:
+    - type: ContainerResource # a sidecar's CPU says nothing about the router
+      containerResource:
+        name: cpu
+        container: router
+        target: {type: Utilization, averageUtilization: {{ int .targetCpuPercent }}}
 {{- end }}
 {{- end }}

@@ -3,6 +3,9 @@
 {{- $labels := include "stoker.poolLabels" (list $ $pool) }}
 ---
 {{- if gt (int $pool.nodes) 1 }}
+{{- if ($pool.cache).storageClass }}
+{{- fail (printf "pools.%s.cache.storageClass is for one node; set cache.volume instead" $name) }}
+{{- end }}
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -12,9 +15,8 @@ spec:
   replicas: {{ int $pool.replicas }}
   {{- end }}
   startupPolicy: LeaderCreated # a leader cannot turn ready without its workers
-  rolloutStrategy:
-    type: RollingUpdate
-    rollingUpdateConfiguration: {maxUnavailable: 1, maxSurge: 0}
+  {{- $oneByOne := dict "rollingUpdateConfiguration" (dict "maxUnavailable" 1 "maxSurge" 0) }}
+  rolloutStrategy: {{ merge (dict "type" "RollingUpdate") ($pool.updateStrategy | default $oneByOne) | toJson }}
   leaderWorkerTemplate:
     size: {{ int $pool.nodes }}
     restartPolicy: RecreateGroupOnPodRestart
@@ -35,11 +37,24 @@ spec:
   {{- end }}
   serviceName: {{ include "stoker.name" $ }}{{ $suffix }}
   podManagementPolicy: Parallel
+  {{- /* Spelled out, or server-side apply could not take it away again for OnDelete. */}}
+  {{- $rolling := dict "type" "RollingUpdate" "rollingUpdate" (dict "partition" 0) }}
+  updateStrategy: {{ $pool.updateStrategy | default $rolling | toJson }}
   selector:
     matchLabels:
       {{- $labels | nindent 6 }}
   template:
     {{- include "stoker.enginePod" (list $ $pool true) | nindent 4 }}
+  {{- with ($pool.cache).storageClass }}
+  volumeClaimTemplates:
+    - metadata: {name: stoker-cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        storageClassName: {{ quote . }}
+        resources:
+          requests:
+            storage: {{ required (printf "pools.%s.cache.storageClass needs cache.size" $name) $pool.cache.size | quote }}
+  {{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -52,8 +67,7 @@ spec:
   ports:
     - {name: http, port: {{ int $.Values.engines.port }}}
 {{- end }}
----
-{{ include "stoker.disruptionBudget" (list $ "engine" $suffix $labels) }}
+{{ include "stoker.disruptionBudget" (list $ "engine" $suffix $labels $pool) }}
 {{- with $pool.chatTemplate }}
 ---
 apiVersion: v1

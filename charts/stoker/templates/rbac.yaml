@@ -2,6 +2,9 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "stoker.metadata" (list . "engine" "-engine") | nindent 2 }}
+  {{- with .Values.engines.serviceAccountAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 {{- range $component := list "router" "operator" }}
 {{- $metadata := include "stoker.metadata" (list $ $component (print "-" $component)) }}
 {{- $name := printf "%s-%s" (include "stoker.name" $) $component }}
@@ -10,6 +13,9 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- $metadata | nindent 2 }}
+  {{- with (get $.Values $component).serviceAccountAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -21,12 +27,18 @@ rules:
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [configmaps], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]} # to know of other releases
   - {apiGroups: [stoker.dev], resources: [schemaregistries], verbs: [list, watch]}
   - {apiGroups: [stoker.dev], resources: [schemaregistries/status], verbs: [patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [stoker-operator]
+    # The first is also what operators that know of no release hold, until they are replaced.
+    resourceNames:
+      - stoker-operator
+      {{- if ne $.Release.Name "stoker" }}
+      - stoker-operator-{{ $.Release.Name }}
+      {{- end }}
     verbs: [get, update]
   {{- end }}
 ---

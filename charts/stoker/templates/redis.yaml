@@ -1,3 +1,29 @@
+{{- define "stoker.redisBase" -}}
+{{- $redis := .Values.redis -}}
+spec:
+  automountServiceAccountToken: false
+  containers:
+    - name: redis
+      {{- include "stoker.container" (list . $redis.image) | nindent 6 }}
+      command: [redis-server]
+      args: [--dir, /data, --save, "", --appendonly, "yes", --appendfsync, always,
+             --maxmemory-policy, noeviction, --requirepass, $(REDIS_PASSWORD)]
+      env:
+        {{- include "stoker.secretEnv" (list . "REDIS_PASSWORD" "redis-password") | nindent 8 }}
+      ports:
+        - {name: redis, containerPort: 6379}
+      readinessProbe:
+        tcpSocket: {port: redis}
+        periodSeconds: 2
+        timeoutSeconds: 5
+      volumeMounts:
+        - {name: data, mountPath: /data}
+  {{- if not $redis.persistence.enabled }}
+  volumes:
+    - {name: data, emptyDir: {}}
+  {{- end }}
+{{- end }}
+
 {{- if include "stoker.hasOwnRedis" . }}
 {{- $redis := .Values.redis }}
 {{- $labels := include "stoker.labels" (list . "redis") -}}
@@ -13,32 +39,7 @@ spec:
     matchLabels:
       {{- $labels | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- $labels | nindent 8 }}
-      {{- with $redis.podAnnotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
-    spec:
-      {{- include "stoker.pod" (list . $redis $labels) | nindent 6 }}
-      automountServiceAccountToken: false
-      containers:
-        - name: redis
-          {{- include "stoker.container" (list . $redis.image) | nindent 10 }}
-          command: [redis-server]
-          args: [--dir, /data, --save, "", --appendonly, "yes", --appendfsync, always,
-                 --maxmemory-policy, noeviction, --requirepass, $(REDIS_PASSWORD)]
-          env:
-            {{- include "stoker.secretEnv" (list . "REDIS_PASSWORD" "redis-password") | nindent 12 }}
-          ports:
-            - {name: redis, containerPort: 6379}
-          readinessProbe:
-            tcpSocket: {port: redis}
-            periodSeconds: 2
-            timeoutSeconds: 5
-          resources: {{ toJson $redis.resources }}
-          volumeMounts:
-            - {name: data, mountPath: /data}
+    {{- include "stoker.pod" (list . $redis $labels (include "stoker.redisBase" .)) | nindent 4 }}
   {{- if $redis.persistence.enabled }}
   volumeClaimTemplates:
     - metadata: {name: data}
@@ -49,9 +50,6 @@ spec:
         {{- end }}
         resources:
           requests: {storage: {{ quote $redis.persistence.size }}}
-  {{- else }}
-      volumes:
-        - {name: data, emptyDir: {}}
   {{- end }}
 ---
 apiVersion: v1

@@ -2,7 +2,7 @@
 apiVersion: stoker.dev/v1alpha1
 kind: SchemaRegistry
 metadata:
-  {{- include "stoker.metadata" (list . "registry" "") | nindent 2 }}
+  {{- include "stoker.metadata" (list . "registry" "" (dict "stoker.dev/release" .Release.Name)) | nindent 2 }}
 spec:
   selector:
     matchLabels:

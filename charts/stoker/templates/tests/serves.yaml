@@ -1,12 +1,11 @@
-apiVersion: v1
-kind: Pod
+{{- define "stoker.testBase" -}}
 metadata:
-  {{- include "stoker.metadata" (list . "test" "-test") | nindent 2 }}
+  name: {{ include "stoker.name" . }}-test
+  namespace: {{ quote .Release.Namespace }}
   annotations:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation # kept, so that --logs works
 spec:
-  {{- include "stoker.pod" (list . .Values.operator (include "stoker.labels" (list . "test"))) | nindent 2 }}
   restartPolicy: Never
   automountServiceAccountToken: false
   containers:
@@ -16,3 +15,11 @@ spec:
       args: [{{ printf "http://%s:%d" (include "stoker.name" .) (int .Values.router.service.port) | quote }}]
       env:
         {{- include "stoker.secretEnv" (list . "CLIENT_KEY" "client-key") | nindent 8 }}
+{{- end }}
+
+{{- /* It runs where the operator does, and as the same user. */}}
+{{- $values := omit .Values.operator "podAnnotations" "podPatch" }}
+{{- $_ := set $values "podPatch" (.Values.test).podPatch -}}
+apiVersion: v1
+kind: Pod
+{{ include "stoker.pod" (list . $values (include "stoker.labels" (list . "test")) (include "stoker.testBase" .)) }}

@@ -1,0 +1,89 @@
+{{/* The routers' pod, before the user's values. */}}
+{{- define "stoker.routerBase" -}}
+{{- $router := .Values.router }}
+{{- $pools := include "stoker.pools" . | fromJson }}
+{{- $tokenizer := list "tokenizer*" "special_tokens_map.json" "chat_template.*" }}
+{{- $downloads := "" }}
+{{- $templates := "" }}
+{{- range $pools }}
+{{- $downloads = print $downloads (include "stoker.download" (list $ . $tokenizer (dict "name" (print "model-" .name)))) }}
+{{- $templates = print $templates .chatTemplate }}
+{{- end -}}
+metadata:
+  annotations:
+    stoker.dev/chat-template: {{ sha256sum $templates | trunc 12 | quote }}
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "29000"
+spec:
+  serviceAccountName: {{ include "stoker.name" . }}-router
+  terminationGracePeriodSeconds: {{ add $router.graceSeconds 10 }}
+  {{- with trim $downloads }}
+  initContainers:
+    {{- . | nindent 4 }}
+  {{- end }}
+  containers:
+    - name: router
+      {{- include "stoker.container" (list . .Values.image) | nindent 6 }}
+      args:
+        - router
+        - "--host={{ include "stoker.anyAddress" . }}"
+        - --service-discovery
+        - --service-discovery-port={{ int .Values.engines.port }}
+        {{- range $key, $value := include "stoker.engineLabels" . | fromYaml }}
+        - {{ printf "--selector=%s=%s" $key $value | quote }}
+        {{- end }}
+        - --warm-deadline-secs={{ add .Values.registry.warming.seconds 60 }}
+        - --shutdown-grace-period-secs={{ int $router.graceSeconds }}
+        - --log-level={{ $router.logLevel }}
+        {{- if $router.learn }}
+        - --learn
+        {{- end }}
+        {{- if $router.keysSecret.name }}
+        - --keys-file=/keys/keys
+        {{- end }}
+        {{- if $router.isolateTenants }}
+        - --isolate-tenants
+        {{- end }}
+        {{- if $router.registeredSchemasOnly }}
+        - --registered-schemas-only
+        {{- end }}
+        {{- with .Values.monitoring.otlpTracesEndpoint }}
+        - {{ print "--otlp-traces-endpoint=" . | quote }}
+        {{- end }}
+        {{- range $router.extraArgs }}
+        - {{ quote . }}
+        {{- end }}
+      env:
+        {{- include "stoker.secretEnv" (list . "STOKER_API_KEY" "engine-key") | nindent 8 }}
+        {{- include "stoker.secretEnv" (list . "STOKER_CLIENT_KEY" "client-key") | nindent 8 }}
+        {{- include "stoker.secretEnv" (list . "STOKER_ADMIN_TOKEN" "admin-token") | nindent 8 }}
+        {{- include "stoker.redisEnv" . | nindent 8 }}
+        {{- include "stoker.reportingEnv" . | nindent 8 }}
+        {{- include "stoker.hubEnv" . | nindent 8 }}
+      ports:
+        - {name: http, containerPort: 30000}
+        - {name: admin, containerPort: 29000}
+      {{- include "stoker.adminProbes" . | nindent 6 }}
+      volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+        {{- if $router.keysSecret.name }}
+        - {name: keys, mountPath: /keys, readOnly: true} # with a subPath it would never change
+        {{- end }}
+        {{- range $pools }}
+        {{- include "stoker.fileMounts" (list . (dict "name" (print "model-" .name))) | trim | nindent 8 }}
+        {{- end }}
+  volumes:
+    - {name: tmp, emptyDir: {}}
+    {{- with $router.keysSecret.name }}
+    - name: keys
+      secret:
+        secretName: {{ quote . }}
+        items: [{key: {{ quote $router.keysSecret.key }}, path: keys}]
+    {{- end }}
+    {{- range $pools }}
+    {{- if .weights.s3.uri }}
+    - {name: model-{{ .name }}, emptyDir: {}}
+    {{- end }}
+    {{- include "stoker.fileVolumes" (list $ .) | trim | nindent 4 }}
+    {{- end }}
+{{- end }}
