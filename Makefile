@@ -36,9 +36,10 @@ generate: $(READY) ## Rewrite the reference, the CRD, the chart's values and the
 templates: $(READY) ## Compare token ids with real SGLang under all 18 corpus templates
 	$(PYTEST) tests/engine/test_token_ids.py
 
-long: $(READY) ## The long forms: templates, fuzzing, 200 pods, third-party resources (needs npm)
+long: $(READY) ## The long forms: templates, fuzzing, 200 pods, third-party resources (npm), the Dockerfile (buildah)
 	$(PYTEST) -m "long and not cluster"
 	STOKER_ENGINE_VERSION=1.0.1 STOKER_ENGINE_DIR= $(PYTEST) -m "engine and not long" tests/engine
+	bash scripts/cluster/build_image.sh
 	$(IN_CLUSTER) $(PYTEST) -s -m "long and cluster"
 
 chaos: $(READY) ## Kill, freeze and reset every part under load (about 10 minutes)
