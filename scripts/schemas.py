@@ -88,11 +88,9 @@ def values_schema() -> str:
         return node
 
     schema = strict(schema_of(Values))
+    schema["properties"]["pools"]["additionalProperties"] = {"$ref": "#/properties/poolDefaults"}
     # With null, a later values file takes a pool out.
-    schema["properties"]["pools"]["additionalProperties"] = {
-        "if": {"type": "null"},
-        "else": {"$ref": "#/properties/poolDefaults"},
-    }
+    schema["properties"]["poolDefaults"]["type"] = ["object", "null"]
     return json.dumps(schema, indent=1) + "\n"
 
 
