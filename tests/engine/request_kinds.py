@@ -115,6 +115,7 @@ def messages():
         [USER, ANSWER],
         [user(*texts("a", "b")), assistant(*texts("c", "d")), user(), assistant(), USER],
         [SYSTEM, USER, SYSTEM, ANSWER, SYSTEM | {"content": texts("a", " b")}, USER],
+        [USER, ANSWER, SYSTEM, SYSTEM, user(*texts("a", "b")), SYSTEM, SYSTEM],
         [USER, SYSTEM | {"clear_at": "next_user_message"}, ANSWER, USER],
         [USER, assistant(thinking, thinking, *texts("4")), USER],
         [USER, assistant(thinking, call), user(result("4"))],

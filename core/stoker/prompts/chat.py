@@ -19,6 +19,8 @@ _MEDIA_PARTS = {
 _OPTIONAL_FIELDS = ("tool_call_id", "name", "phase", "reasoning_content", "prefix")
 _ARGUMENT_FIELDS = frozenset({"reasoning", "reasoning_effort", "thinking", "chat_template_kwargs"})
 _TAIL_CHARS = 48
+# Each search for the first user message may scan the whole text, so their number is bounded.
+_MESSAGES_SEARCHED = 256
 
 
 class Rendered(NamedTuple):
@@ -158,7 +160,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
 def _find_opening(text: str, messages: list[dict[str, Any]]) -> tuple[int, int] | None:
     """Follow the messages through the text, each by its last few characters."""
     position = 0
-    for message in messages:
+    for message in messages[:_MESSAGES_SEARCHED]:
         content = message["content"]
         if not isinstance(content, str):
             content = content[-1].get("text", "") if content else ""

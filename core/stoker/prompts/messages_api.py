@@ -32,13 +32,16 @@ def chat_from_messages(body: Json, template: ChatTemplate, dialect: Dialect) -> 
         system += filter(None, map(_system_text, moved))
         turns = turns[len(moved) :] if dialect.is_v1 else [t for t in turns if not _is_system(t)]
     messages: list[Json] = [{"role": "system", "content": "\n".join(system)}] if system else []
-    for turn in turns:
-        if isinstance(turn["content"], str) and turn["role"] != "system":
-            messages.append({"role": turn["role"], "content": turn["content"]})
-        elif _is_system(turn) and not template.takes_inline_system:
-            _add_note(messages, _system_text(turn))
-        else:
-            messages += _chat_messages(turn, template, dialect)
+    for are_system, group in groupby(turns, _is_system):
+        run = list(group)
+        if are_system and not template.takes_inline_system:
+            _add_notes(messages, run)
+            continue
+        for turn in run:
+            if isinstance(turn["content"], str):
+                messages.append({"role": turn["role"], "content": turn["content"]})
+            else:
+                messages += _chat_messages(turn, template, dialect)
 
     tools = [_tool(tool, dialect) for tool in body.get("tools") or () if "input_schema" in tool]
     chat: Json = {"messages": messages, "tools": tools}
@@ -82,23 +85,21 @@ def _system_text(turn: Json) -> str:
     return "\n".join(filter(None, map(str.strip, _texts(turn["content"]))))
 
 
-def _add_note(messages: list[Json], text: str) -> None:
-    """A late system turn that the template cannot show joins the message before it."""
-    if not text:
+def _add_notes(messages: list[Json], turns: list[Json]) -> None:
+    """Late system turns that the template cannot show join the message before them."""
+    notes = [f"<system>{text}</system>" for text in map(_system_text, turns) if text]
+    if not notes:
         return
-    note = f"<system>{text}</system>"
     if not messages or messages[-1]["role"] not in ("user", "tool"):
-        messages.append({"role": "user", "content": note})
-    elif isinstance(content := messages[-1]["content"], list):
-        content.append(_text_part(note))
+        messages.append({"role": "user", "content": ""})
+    if isinstance(content := messages[-1]["content"], list):
+        content += map(_text_part, notes)
     else:
-        messages[-1]["content"] = f"{content}\n\n{note}" if content else note
+        messages[-1]["content"] = "\n\n".join([content, *notes] if content else notes)
 
 
 def _chat_messages(turn: Json, template: ChatTemplate, dialect: Dialect) -> Iterator[Json]:
     role, blocks = turn["role"], turn["content"]
-    if isinstance(blocks, str):
-        blocks = [_text_part(blocks)]
     message: Json = {"role": role}
     parts: list[Json] = []
     thoughts = "\n".join(b["thinking"] for b in blocks if b["type"] == "thinking" and b["thinking"])

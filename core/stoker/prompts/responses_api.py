@@ -3,7 +3,7 @@
 import base64
 import zlib
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 import orjson
@@ -33,16 +33,19 @@ def chat_from_responses(body: Json, template: ChatTemplate, dialect: Dialect) ->
     items = body["input"]
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
-    messages: list[Json] = []
-    if instructions := body.get("instructions"):
-        messages.append({"role": "system", "content": instructions})
+    # Each turn as the items that it is made of, and the phase and fields that they have so far.
+    turns: list[tuple[list[Json], Json]] = []
     for item in items:
         if (message := _chat_message(item, dialect)) is None:
             continue
-        if messages and _is_same_turn(messages[-1], message, dialect):
-            _merge_into(messages[-1], message)
+        if turns and _is_same_turn(turns[-1][1], message, dialect):
+            turns[-1][0].append(message)
+            turns[-1][1].update(message)
         else:
-            messages.append(message)
+            turns.append(([message], message.copy()))
+    messages = [run[0] if len(run) == 1 else _merged(run, latest) for run, latest in turns]
+    if instructions := body.get("instructions"):
+        messages.insert(0, {"role": "system", "content": instructions})
 
     system = [message for message in messages if message["role"] == "system"]
     if system and not template.takes_inline_system:
@@ -150,20 +153,20 @@ def _is_same_turn(turn: Json, more: Json, dialect: Dialect) -> bool:
     )
 
 
-def _merge_into(turn: Json, more: Json) -> None:
-    if "phase" in more:
-        turn["phase"] = more["phase"]
-    for field, separator in (("content", "\n\n"), ("reasoning_content", "\n"), ("tool_calls", "")):
-        old, new = turn.get(field), more.get(field)
-        if not new:
-            continue
-        if not old:
-            turn[field] = new
-        elif isinstance(old, str) and isinstance(new, str):
-            turn[field] = old + separator + new
-        else:
-            turn[field] = _parts(old)
-            turn[field] += _parts(new)
+def _merged(run: list[Json], latest: Json) -> Json:
+    def given(field: str) -> list[Any]:
+        return [message[field] for message in run if message.get(field)]
+
+    contents = given("content")
+    texts = list(takewhile(lambda content: isinstance(content, str), contents))
+    content: str | list[Json] = "\n\n".join(texts)
+    if others := contents[len(texts) :]:
+        content = [part for each in (content or None, *others) for part in _parts(each)]
+    return latest | {
+        "content": content,
+        "reasoning_content": "\n".join(given("reasoning_content")) or None,
+        "tool_calls": [call for calls in given("tool_calls") for call in calls] or None,
+    }
 
 
 def _tool(tool: Json) -> Json:
