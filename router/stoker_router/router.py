@@ -17,6 +17,7 @@ from stoker.runtime.redis import connect, disconnect
 from stoker.runtime.service import binding, measure_lag, serving
 from stoker.runtime.tasks import Tasks
 from stoker.scheduling.scheduler import Scheduler
+from stoker.wire.holdback import HoldBack
 from stoker.wire.reports import ServerInfo
 from stoker_router.admin.checkup import examine
 from stoker_router.admin.routes import Admin
@@ -36,6 +37,7 @@ from stoker_router.proxy.keying import Keying
 from stoker_router.proxy.leases import Leases
 from stoker_router.proxy.relay import Relay
 from stoker_router.proxy.retries import Retries
+from stoker_router.proxy.streams import Streams
 from stoker_router.settings import Settings
 from stoker_router.structured.endpoint import Structured
 from stoker_router.tenancy.tenants import Tenants
@@ -71,14 +73,16 @@ class Router:
         leases = Leases(scheduler, self.metrics)
         retries = Retries(self.fleet, settings.retry_max_retries)
         dispatcher = Dispatcher(self.fleet, leases, retries, self.peers, grammars, self._observer)
+        hold_back = HoldBack(settings.hold_back.lower())
+        streams = Streams(self._keying, dispatcher, scheduler, self.metrics, hold_back)
         intake = Intake(settings, self.fleet, self._keying)
         self.server = ClientRoutes(
             settings,
             tenants,
             self.fleet,
             intake,
-            Relay(self._keying, dispatcher, scheduler, self.metrics),
-            Structured(registry, constraints, intake, dispatcher, self.metrics),
+            Relay(dispatcher, streams),
+            Structured(registry, constraints, intake, dispatcher, streams, self.metrics),
             self.metrics,
             registry,
             constraints,

@@ -9,6 +9,7 @@ from stoker.scheduling.index import DEFAULT_MAX_BLOCKS
 from stoker.scheduling.placement import Policy
 from stoker.scheduling.scheduler import Options
 from stoker.schemas.text import MAX_BYTES
+from stoker.wire.holdback import HoldBack
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,12 @@ class Settings:
     disable_queue: bool = flag(False, "send each request at once, to wait in the engine", "")
     disable_pacing: bool = flag(False, "never hold an agent's turn until the cache has room", "")
     retry_max_retries: int = flag(2, "more tries of a request, or of the rest of a stream", "N")
+    hold_back: str = flag(
+        "none",
+        "none, tool-calls or all: what a stream sends only when it is whole, so that another "
+        "replica can take a sampled answer over",
+        "WHAT",
+    )
     request_timeout_secs: float = flag(
         1800.0, "longest wait for the first output or a whole answer", "SECONDS", least=0.01
     )
@@ -134,6 +141,8 @@ class Settings:
             raise StokerError("--learn needs --redis-url, where what is learned is kept")
         for url in self.worker_urls:
             check_worker_url(url)
+        if self.hold_back.lower() not in list(HoldBack):
+            raise StokerError(f"--hold-back takes {', '.join(HoldBack)}, not {self.hold_back!r}")
         check_logging(self.log_level, self.log_format)
         check_keys(self.api_key, self.admin_token, *self.client_key)
 

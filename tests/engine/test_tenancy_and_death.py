@@ -1,37 +1,63 @@
 import asyncio
+from itertools import pairwise, starmap
 
 import pytest
 
 from scripts.engines import real_engines
 from stoker_bench.model import CHAT_TEMPLATE
-from tests.router.proxy.test_continuing import USAGE, told
+from tests.agent_streams import DONE, data
+from tests.router.proxy.test_continuing import (
+    COMPLETIONS,
+    GENERATE,
+    MESSAGES,
+    RESPONSES,
+    USAGE,
+    told,
+    told_by_name,
+)
 from tests.support import CHAT, Reply, as_tenant, request_for, text, until
 
 pytestmark = pytest.mark.engine
 STORY = "Write a story about a fox in the café «Ünïcode»."
 
 
+def made_cumulative(reply):
+    assert reply.body.endswith(DONE)
+    events = reply.events
+    for before, event in pairwise(events):
+        event.update({name: before[name] + event[name] for name in ("text", "output_ids")})
+    return Reply(reply.status, reply.headers, b"".join(map(data, events)) + DONE)
+
+
 async def test_answers_whose_replica_is_killed_midway_arrive_whole(bed, engines, engine_dir):
     greedy = {"temperature": 0}
-    asked = {
-        CHAT: request_for(CHAT, STORY, tokens=60, **greedy, **USAGE),
-        "/v1/completions": request_for(
-            "/v1/completions", "Once upon a", tokens=60, **greedy, **USAGE
-        ),
-        "/generate": {"text": "The fox said", "sampling_params": {"max_new_tokens": 60} | greedy},
-    }
+    raw = {"max_new_tokens": 40} | greedy
+    story = {"story": {"type": "string", "minLength": 200}}
+    schema = {"type": "object", "properties": story, "required": ["story"]}
+    typed = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    asked = [
+        (CHAT, request_for(CHAT, STORY, tokens=40, **greedy, **USAGE)),
+        (COMPLETIONS, request_for(COMPLETIONS, "Once upon a", tokens=40, **greedy, **USAGE)),
+        (GENERATE, {"text": "The fox said", "sampling_params": raw}),
+        # These are replayed.
+        (CHAT, request_for(CHAT, STORY, tokens=40, response_format=typed, **greedy, **USAGE)),
+        (GENERATE, {"text": "The fox said", "sampling_params": raw | {"regex": "[a-z ]{200,}"}}),
+        (MESSAGES, request_for(MESSAGES, STORY, tokens=40, **greedy)),
+        (RESPONSES, request_for(RESPONSES, STORY, tokens=40, **greedy)),
+    ]
     flags = ["--served-model-name", "smol", "--chat-template", CHAT_TEMPLATE]
+    flags.append("--incremental-streaming-output")  # which the next replica does not have
     starting = real_engines(engine_dir, [[*flags, "--max-total-tokens", 1200]])
     ((url, doomed),) = (await asyncio.to_thread(bed.enter_context, starting)).items()
     served, begun = await bed.router([url]), asyncio.Barrier(len(asked) + 1)
 
-    async def stream(path):
-        async with served.open(path, asked[path] | {"stream": True}) as response:
+    async def stream(path, body):
+        async with served.open(path, body | {"stream": True}) as response:
             first = [await response.content.readuntil(b"\n\n") for _ in range(10)]
             await begun.wait()
             return Reply(response.status, response.headers, b"".join(first) + await response.read())
 
-    streams = asyncio.gather(*map(stream, asked))
+    streams = asyncio.gather(*starmap(stream, asked))
     await until(lambda: served.in_flight == len(asked))
     served.router.fleet.add(engines[0], engines[0])
     await until(lambda: len(served.usable) == 2)
@@ -40,8 +66,10 @@ async def test_answers_whose_replica_is_killed_midway_arrive_whole(bed, engines,
     survivors = await streams
     assert served.metric("resumed_streams_total") == len(asked)
     direct = bed.direct(engines[1])
-    wholes = await asyncio.gather(*(direct.post(b | {"stream": True}, p) for p, b in asked.items()))
-    assert [told(reply) for reply in survivors] == [told(reply) for reply in wholes]
+    wholes = await asyncio.gather(*(direct.post(b | {"stream": True}, p) for p, b in asked))
+    for (path, _), survivor, whole in zip(asked, survivors, wholes, strict=True):
+        read = told_by_name if path in (MESSAGES, RESPONSES) else told
+        assert read(made_cumulative(survivor) if path == GENERATE else survivor) == read(whole)
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/responses", "/generate"])

@@ -20,7 +20,9 @@ with atheris.instrument_imports(include=["stoker", "stoker_router"]):
     from stoker.schemas.sources import from_text
     from stoker.wire.apis import Shape
     from stoker.wire.body import Body
-    from stoker.wire.continuation import can_continue, continuation
+    from stoker.wire.continuation import plan_rest
+    from stoker.wire.resumable import can_replay
+    from stoker.wire.splice import splicer_for
     from stoker.wire.stream import StreamScanner
     from stoker.wire.transcript import Transcript
     from stoker_router.http.exchange import Exchange
@@ -80,7 +82,7 @@ def events(data):
 
 def splice(data):
     """Whatever a replica has sent, continuing either works or is declined."""
-    shape = (Shape.CHAT, Shape.COMPLETION, Shape.GENERATE)[data[0] % 3]
+    shape = SHAPES[data[0] % len(SHAPES)]
     request, _, stream = data[1:].partition(b"\0")
     try:
         body = Body.parse(request)
@@ -88,9 +90,10 @@ def splice(data):
         return
     transcript = Transcript(shape, is_incremental=False)
     transcript.record(stream)
-    said = can_continue(shape, body.fields) and transcript.said()
-    if rest := said and continuation(shape, body.fields, said, None, transcript.is_cumulative):
-        rest.splice(stream), rest.ending(1), body.edited(rest.edits)
+    if sent := can_replay(shape, body.fields) and transcript.read():
+        plan = plan_rest(shape, body.fields, sent, None, wants_usage=True)
+        splicer_for(plan, is_incremental=False).splice(stream)
+        plan.ending(1), body.edited(plan.edits)
 
 
 def body(data):
@@ -151,7 +154,7 @@ TARGETS = {
         b"\2HTTP/1.1 400 No\r\ncontent-length: 18\r\n\r\n" + b'{"message":"503: a',
     ],
     events: [bytes([number]) + stream for number, stream in streams()],
-    splice: [b"%c%b\0%b" % (min(n, 2), ASKED, s[: s.rindex(b"data:")]) for n, s in streams()],
+    splice: [b"%c%b\0%b" % (n, ASKED, s[: s.rindex(b"data:")]) for n, s in streams()],
     body: [ASKED, b'{"model":"a","rid":NaN,"x":[1e400,"\\ud800"]} ', '{"a":1}'.encode("utf-16")],
     schemas: [SCHEMA + b"\0" + SCHEMA, b"type: string\nenum: [a]\0allOf: [{type: string}]"],
     keys: [

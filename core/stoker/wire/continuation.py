@@ -1,169 +1,107 @@
-"""Ask another replica for the rest of an answer, and make its events fit the first part."""
+"""Decide what to ask another replica for, when a stream's replica has died.
 
-from dataclasses import dataclass
+A *continuation* adds the text that was sent to the prompt. It always gives a valid rest, but only
+of plain text. A *replay* sends the request again, and is of use only if the new answer begins with
+exactly what was sent. A greedy one usually does; `stoker.wire.splice` checks.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
-
-import orjson
 
 from stoker.prompts.blocks import TOKEN_BYTES, unpack
 from stoker.prompts.encoder import Encoder
 from stoker.wire.apis import Shape
-from stoker.wire.transcript import Said
+from stoker.wire.events import DONE, UNKNOWN_FORM, write_event
+from stoker.wire.resumable import can_continue, prompt_field
+from stoker.wire.transcript import Sent
 
-DONE = b"data: [DONE]\n\n"
 _DEFAULT_LIMITS = {Shape.CHAT: None, Shape.COMPLETION: 16, Shape.GENERATE: 128}
-# With any of these, the answer depends on a state that its text does not hold, or says more.
-_BEYOND_TEXT = frozenset({
-    "regex", "ebnf", "json_schema", "structural_tag", "stop_regex", "echo", "top_logprobs",
-    "beam_width", "session_params", "custom_logit_processor", "input_embeds", "require_reasoning",
-    "watermark",
-})  # fmt: skip
+#: The end of the prompt that is tokenized with the answer, since a token may span the two.
 _TAIL_CHARACTERS = 256
-_UNKNOWN_FORM = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
-
-
-def can_continue(shape: Shape, fields: dict[str, Any]) -> bool:
-    if shape not in _DEFAULT_LIMITS:
-        return False
-    options = fields
-    if shape is Shape.GENERATE:
-        if not isinstance(sampling := fields.get("sampling_params") or {}, dict):
-            return False
-        options = fields | sampling
-    if any(
-        v and (name in _BEYOND_TEXT or name.startswith("return_")) for name, v in options.items()
-    ):
-        return False
-    if options.get("n") not in (None, 1) or options.get("best_of") not in (None, 1):
-        return False
-    if (options.get("response_format") or {"type": "text"}) != {"type": "text"}:
-        return False
-    if shape is Shape.CHAT:
-        calls_tools = fields.get("tools") and fields.get("tool_choice") != "none"
-        return not (calls_tools or fields.get("logprobs") or fields.get("input_ids"))
-    prompt = _raw_prompt(shape, fields)[1]
-    is_single = isinstance(prompt, str) or (isinstance(prompt, list) and _are_ids(prompt))
-    return is_single and fields.get("logprobs") is None
 
 
 @dataclass(frozen=True, slots=True)
-class Continuation:
+class Plan:
+    """How to get the rest of an answer."""
+
     shape: Shape
-    said: Said
-    #: The tokens of what was said.
-    written: int
-    #: To the original request. None if nothing is left to write.
+    sent: Sent
+    #: Whether the client expects a last chunk with the usage.
+    wants_usage: bool
+    #: To the original request. None if only the last events are missing; see `ending`.
     edits: dict[str, Any] | None
-    is_cumulative: bool
+    is_replay: bool = False
+    #: How many of the answer's tokens are added to the prompt.
+    written: int = 0
 
-    def splice(self, events: bytes) -> bytes:
-        """The new replica's events, as the first one would have sent them."""
-        return b"".join(self._spliced(event) for event in events.split(b"\n\n") if event)
-
-    def ending(self, prompt_tokens: int | None) -> bytes:
-        """The last events, when only they are missing. Give the count if usage was asked for."""
-        first, events = self.said.first, []
+    def ending(self, prompt_tokens: int) -> bytes:
+        """The last events, as the first replica would have sent them."""
+        first, events = self.sent.first, []
         if self.shape is not Shape.GENERATE:
-            if not self.said.is_finished:
+            if not self.sent.is_finished:
                 part: dict[str, Any] = {"delta": {}} if self.shape is Shape.CHAT else {"text": ""}
                 choice = {"index": 0, **part, "logprobs": None, "finish_reason": "length"}
                 events.append(first | {"choices": [choice]})
-            if prompt_tokens is not None and not self.said.has_usage:
+            if self.wants_usage and not self.sent.has_usage:
                 usage = {"prompt_tokens": prompt_tokens, "completion_tokens": self.written}
                 usage["total_tokens"] = prompt_tokens + self.written
                 events.append(first | {"choices": [], "usage": usage})
-        return b"".join(map(_event, events)) + DONE
-
-    def _spliced(self, event: bytes) -> bytes:
-        try:
-            document = orjson.loads(event.removeprefix(b"data:"))
-            if "error" not in document:
-                if self.shape is Shape.GENERATE:
-                    self._fit_generated(document)
-                elif not self._fit_chunk(document):
-                    return b""
-                return _event(document)
-        except _UNKNOWN_FORM:
-            pass  # the end mark, or a form that we do not know
-        return event + b"\n\n"
-
-    def _fit_chunk(self, chunk: dict[str, Any]) -> bool:
-        """Returns whether the client still needs it."""
-        chunk |= {name: self.said.first.get(name) for name in ("id", "created")}
-        if usage := chunk.get("usage"):
-            self._fit_counts(usage, usage.get("prompt_tokens_details") or {})
-        for choice in chunk["choices"]:
-            if (delta := choice.get("delta") or {}).pop("role", None):
-                return any(delta.values()) or bool(choice.get("finish_reason"))
-        return True
-
-    def _fit_generated(self, event: dict[str, Any]) -> None:
-        meta, first = event["meta_info"], self.said.first["meta_info"]
-        if self.is_cumulative:
-            event["text"] = self.said.text + event["text"]
-            event["output_ids"] = self.said.ids + event["output_ids"]
-        meta["id"], meta["prompt_tokens"] = first["id"], first["prompt_tokens"] + self.written
-        self._fit_counts(meta, meta)
-        if "length" in (meta["finish_reason"] or ()):
-            meta["finish_reason"]["length"] += self.written
-
-    def _fit_counts(self, counts: dict[str, Any], details: dict[str, Any]) -> None:
-        """What was said was prompt to the new replica, and is answer to the client."""
-        counts["prompt_tokens"] -= self.written
-        counts["completion_tokens"] += self.written
-        if details.get("cached_tokens"):
-            details["cached_tokens"] = min(details["cached_tokens"], counts["prompt_tokens"])
+        return b"".join(map(write_event, events)) + DONE
 
 
-def continuation(
-    shape: Shape, fields: dict[str, Any], said: Said, encoder: Encoder | None, is_cumulative: bool
-) -> Continuation | None:
-    """None if there is no way to ask. Without a tokenizer, each event counts as one token."""
-    try:
-        return _continuation(shape, fields, said, encoder, is_cumulative)
-    except _UNKNOWN_FORM:
-        return None
+def plan_rest(
+    shape: Shape, fields: dict[str, Any], sent: Sent, encoder: Encoder | None, wants_usage: bool
+) -> Plan:
+    """For a request that `can_replay`. Without a tokenizer, each event counts as one token."""
+    has_usage_chunk = shape in (Shape.CHAT, Shape.COMPLETION)
+    if sent.is_finished and (sent.has_usage or not (has_usage_chunk and wants_usage)):
+        return Plan(shape, sent, wants_usage, None)
+    # The next replica's default may differ, so it is always asked, and the splicer may drop it.
+    edits = {}
+    if has_usage_chunk and isinstance(options := fields.get("stream_options") or {}, dict):
+        edits["stream_options"] = options | {"include_usage": True}
+    plan = Plan(shape, sent, wants_usage, edits)
+    if sent.text and sent.is_plain_text and can_continue(shape, fields):
+        with suppress(*UNKNOWN_FORM):
+            if continuation := _continuation(plan, fields, encoder):
+                return continuation
+    return replace(plan, is_replay=True)
 
 
-def _continuation(
-    shape: Shape, fields: dict[str, Any], said: Said, encoder: Encoder | None, is_cumulative: bool
-) -> Continuation | None:
-    if encoder and said.ids and encoder.decode(said.ids[-4:]).endswith("\ufffd"):
+def _continuation(plan: Plan, fields: dict[str, Any], encoder: Encoder | None) -> Plan | None:
+    shape, sent, edits = plan.shape, plan.sent, dict(plan.edits or {})
+    if encoder and sent.ids and encoder.decode(sent.ids[-4:]).endswith("\ufffd"):
         # The last token holds the first bytes of a character that the client has not got.
-        if not is_cumulative:
+        if not sent.is_cumulative:
             return None
-        said = said._replace(ids=unpack(encoder.encode(said.text)))
-    name, prompt = _raw_prompt(shape, fields)
+        sent = replace(sent, ids=unpack(encoder.encode(sent.text)))
+    prompt: Any = fields.get(name := prompt_field(shape, fields))
     before = prompt[-_TAIL_CHARACTERS:] if isinstance(prompt, str) else ""
-    edits: dict[str, Any] = {}
     if shape is Shape.CHAT:
         messages, before = _before_the_answer(fields)
-        messages.append({"role": "assistant", "content": before + said.text})
-        edits = {"messages": messages, "continue_final_message": True}
+        messages.append({"role": "assistant", "content": before + sent.text})
+        edits |= {"messages": messages, "continue_final_message": True}
     elif isinstance(prompt, str):
-        edits[name] = prompt + said.text
+        edits[name] = prompt + sent.text
     elif shape is Shape.GENERATE:
-        edits[name] = prompt + said.ids
+        edits[name] = prompt + sent.ids
     elif encoder:
-        edits[name] = prompt + unpack(encoder.encode(said.text))
+        edits[name] = prompt + unpack(encoder.encode(sent.text))
     else:
         return None
     if shape is Shape.GENERATE:
-        written = len(said.ids)
-    elif encoder:  # the first token may join what stands before it
-        written = (
-            max(len(encoder.encode(before + said.text)) - len(encoder.encode(before)), 0)
-            // TOKEN_BYTES
-        )
+        written = len(sent.ids)
+    elif encoder:
+        added = len(encoder.encode(before + sent.text)) - len(encoder.encode(before))
+        written = max(added, 0) // TOKEN_BYTES
     else:
-        written = said.events
+        written = sent.text_events
     limits = _limits_left(shape, fields, written)
-    is_over = said.is_finished or limits is None
-    if is_over and shape is Shape.GENERATE and not said.is_finished:
-        return None
-    return Continuation(
-        shape, said, written, None if is_over else edits | (limits or {}), is_cumulative
-    )
+    if limits is not None and not sent.is_finished:
+        return replace(plan, sent=sent, written=written, edits=edits | limits)
+    # `/generate` says why it ended in its last event of text, which cannot be made up.
+    return None if shape is Shape.GENERATE else replace(plan, written=written, edits=None)
 
 
 def _before_the_answer(chat: dict[str, Any]) -> tuple[list[dict[str, Any]], str]:
@@ -195,18 +133,3 @@ def _limits_left(shape: Shape, fields: dict[str, Any], written: int) -> dict[str
     if least := options.get(name := "min_new_tokens" if is_raw else "min_tokens"):
         edits[name] = max(int(float(least)) - written, 0)
     return {"sampling_params": options | edits} if is_raw else edits
-
-
-def _raw_prompt(shape: Shape, fields: dict[str, Any]) -> tuple[str, Any]:
-    name = "prompt"
-    if shape is Shape.GENERATE:
-        name = "input_ids" if fields.get("input_ids") else "text"
-    return name, None if shape is Shape.CHAT else fields.get(name)
-
-
-def _are_ids(prompt: list[Any]) -> bool:
-    return bool(prompt) and type(prompt[0]) is int
-
-
-def _event(document: dict[str, Any]) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(document)

@@ -6,11 +6,14 @@ from functools import partial
 from stoker_router.http.exchange import Exchange
 from stoker_router.http.server import Client
 
+#: Rewrites whole events on their way to the client.
+Change = Callable[[bytes], bytes]
+
 
 async def stream_through(
-    client: Client, exchange: Exchange, lines: bytes, change: Callable[[bytes], bytes] | None = None
+    client: Client, exchange: Exchange, headers: bytes, change: Change | None = None
 ) -> None:
-    """`lines` are the headers, unless the stream has begun. `change` rewrites whole events."""
+    """Returns when the replica has ended or failed. `headers` go out if none have yet."""
     if not exchange.ended and exchange.connection:
         # From here on, events go from the upstream's callback straight to the client's socket.
         client.follow(exchange.connection.transport)
@@ -19,14 +22,14 @@ async def stream_through(
     held = exchange.take_held()
     held = change(held) if change else held
     if not client.is_streaming:
-        unbuffered = b"" if b"x-accel-buffering:" in lines else b"x-accel-buffering: no\r\n"
-        client.start_stream(lines + unbuffered, held)
+        unbuffered = b"" if b"x-accel-buffering:" in headers else b"x-accel-buffering: no\r\n"
+        client.start_stream(headers + unbuffered, held)
     elif held:
         client.stream(held)
     if not exchange.ended:
         await exchange.changed()
 
 
-def _send_changed(client: Client, change: Callable[[bytes], bytes], events: bytes) -> None:
+def _send_changed(client: Client, change: Change, events: bytes) -> None:
     if data := change(events):
         client.stream(data)

@@ -21,8 +21,8 @@ from stoker_router.intake.reader import Intake
 from stoker_router.metrics import INLINE, Metrics
 from stoker_router.proxy.attempt import Attempt
 from stoker_router.proxy.call import Constraint
-from stoker_router.proxy.deliver import stream_through
 from stoker_router.proxy.dispatch import Dispatcher
+from stoker_router.proxy.streams import Streams
 from stoker_router.structured.checker import Checker
 from stoker_router.structured.models import Sampling, StructuredRequest
 from stoker_router.structured.output import Output
@@ -59,12 +59,14 @@ class Structured:
         constraints: Constraints,
         intake: Intake,
         dispatcher: Dispatcher,
+        streams: Streams,
         metrics: Metrics,
     ) -> None:
         self._checker = Checker(registry)
         self._constraints = constraints
         self._intake = intake
         self._dispatcher = dispatcher
+        self._streams = streams
         self._metrics = metrics
 
     async def handle(self, tenant: Tenant, request: Request) -> Response | None:
@@ -82,7 +84,7 @@ class Structured:
             try:
                 async with asyncio.timeout(typed.timeout):
                     attempt = await self._dispatcher.open(call)
-                    output = await _read(request, attempt)
+                    output = await _read(request, attempt, self._streams)
             except TimeoutError:
                 raise RouterError(504, "timeout", f"no whole answer in {typed.timeout} s") from None
             finally:
@@ -180,9 +182,10 @@ def _chat(typed: StructuredRequest, contract: Contract, context: int | None) -> 
     return chat | {"response_format": {"type": "json_schema", "json_schema": schema}}
 
 
-async def _read(request: Request, attempt: Attempt) -> Output:
+async def _read(request: Request, attempt: Attempt, streams: Streams) -> Output:
     exchange, output = attempt.exchange, Output()
     objections = []
+    failure = attempt.failure() if exchange.error else None
 
     def as_deltas(events: bytes) -> bytes:
         text = ""
@@ -196,7 +199,7 @@ async def _read(request: Request, attempt: Attempt) -> Output:
     try:
         if exchange.scanner and exchange.has_output:
             lines = b"content-type: text/event-stream\r\n" + attempt.routing_headers
-            await stream_through(request.client, exchange, lines, as_deltas)
+            failure = await streams.send(request, attempt, lines, as_deltas)
         elif exchange.scanner:
             as_deltas(exchange.held())
         elif exchange.outcome == 200:
@@ -205,8 +208,7 @@ async def _read(request: Request, attempt: Attempt) -> Output:
             objections.append(orjson.loads(exchange.held()))
     except (ValueError, AttributeError, TypeError):
         raise RouterError(502, "replica_failed", "the replica sent no chat completion") from None
-    if exchange.error:
-        failure = attempt.failure()
+    if failure:
         failure.code = "timeout" if failure.status == 504 else failure.code
         raise failure
     for objection in objections:

@@ -1,16 +1,13 @@
 import asyncio
-import json
 
 import pytest
 
-from stoker.prompts.blocks import unpack
-from stoker.wire.apis import Shape
-from stoker.wire.continuation import continuation
-from stoker.wire.transcript import Transcript
 from stoker_sim.scheduler import Hardware
 from tests.support import CHAT, Reply, chat, home_of, inference, request_for, text, until
 
 COMPLETIONS, GENERATE = "/v1/completions", "/generate"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 USAGE = {"stream_options": {"include_usage": True}}
 ASKED = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "Well,"}]
 
@@ -31,6 +28,21 @@ def told(reply):
         sum("role" in choice.get("delta", ()) for choice in choices),
         [(u["prompt_tokens"], u["completion_tokens"]) for e in events if (u := e.get("usage"))],
     )
+
+
+def told_by_name(reply):
+    """The same for Messages and Responses, whose events have names."""
+    events, text = reply.events, ""
+    for delta in (event["delta"] for event in events if "delta" in event):
+        text += delta if isinstance(delta, str) else delta.get("text", "")
+    steps = [e["type"] for e in events if not e["type"].endswith(("block_delta", ".delta"))]
+    numbers = [event["sequence_number"] for event in events if "sequence_number" in event]
+    assert numbers == list(range(len(numbers)))
+    responses = [event["response"] for event in events if "response" in event]
+    assert len({(response["id"], response["created_at"]) for response in responses}) <= 1
+    if items := {event["item_id"] for event in events if "item_id" in event}:
+        assert items == {item["id"] for item in responses[-1]["output"]}
+    return text, steps, (responses[-1] if responses else events[-2])["usage"]["output_tokens"]
 
 
 @pytest.fixture
@@ -63,6 +75,13 @@ async def killed_midway(served, replicas, body, path=CHAT):
         (COMPLETIONS, USAGE | {"prompt": [5, 6, 7]}),
         (GENERATE, {}),
         (GENERATE, {"text": None, "input_ids": [5, 6, 7]}),
+        (CHAT, USAGE | {"tools": TOOLS}),
+        (CHAT, USAGE | {"response_format": {"type": "json_object"}}),
+        (CHAT, {"regex": ".*"}),
+        (MESSAGES, {}),
+        (RESPONSES, {}),
+        (COMPLETIONS, USAGE | {"regex": ".*"}),
+        (GENERATE, {"sampling_params": {"max_new_tokens": 50, "ebnf": "root ::= .*"}}),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
@@ -70,7 +89,8 @@ async def test_a_stream_whose_replica_dies_arrives_as_if_it_had_not(pair, path, 
     served, replicas = pair
     body = request_for(path, tokens=50, stream=True) | fields
     undisturbed = await served.post(body, path)
-    assert told(await killed_midway(served, replicas, body, path)) == told(undisturbed)
+    read = told_by_name if path in (MESSAGES, RESPONSES) else told
+    assert read(await killed_midway(served, replicas, body, path)) == read(undisturbed)
     assert (served.metric("resumed_streams_total"), served.in_flight) == (1, 0)
     assert served.metric("tenant_requests_total", outcome="ok") == 2
 
@@ -78,18 +98,14 @@ async def test_a_stream_whose_replica_dies_arrives_as_if_it_had_not(pair, path, 
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
-        (CHAT, {"response_format": {"type": "json_object"}}),
-        (CHAT, {"regex": ".*"}),
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}),
         (CHAT, {"n": 2}),
         (CHAT, {"logprobs": True}),
         (COMPLETIONS, {"logprobs": 0}),
         (COMPLETIONS, {"echo": True}),
         (COMPLETIONS, {"prompt": ["a", "b"]}),
         (GENERATE, {"return_logprob": True}),
-        (GENERATE, {"sampling_params": {"max_new_tokens": 50, "ebnf": "root ::= .*"}}),
-        ("/v1/messages", {}),
-        ("/v1/responses", {}),
+        (RESPONSES, {"tools": [{"type": "code_interpreter"}]}),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
@@ -137,49 +153,85 @@ async def test_a_typed_call_starts_again(pair):
     assert (await request).json["data"] == "whole"
 
 
-def said_in(*deltas, finish=None):
-    transcript = Transcript(Shape.CHAT, is_incremental=False)
-    for delta in deltas:
-        chunk = {"id": "a", "choices": [{"delta": delta, "finish_reason": finish}]}
-        transcript.record(b"data: %b\n\n" % json.dumps(chunk).encode())
-    return transcript.said()
+async def test_a_typed_stream_is_replayed(pair):
+    served, replicas = pair
+    words = " ".join(["word"] * 50)
+    for replica in replicas:
+        replica.scripted.append(f'"{words}"')
+    typed = {"prompt": text(1), "response_schema": {"type": "string"}, "stream": True}
+    *deltas, last = (await killed_midway(served, replicas, typed, "/v1/structured")).events
+    assert ("".join(each["delta"] for each in deltas), last["data"]) == (f'"{words}"', words)
 
 
-@pytest.mark.parametrize("field", [{"reasoning_content": "hm"}, {"tool_calls": [{}]}])
-def test_reasoning_and_tool_calls_are_not_plain_text(field):
-    assert said_in(field, *[{"content": "a\n\ndata: "}] * 100) is None
-    assert said_in(*[{"content": "a\n\ndata: "}] * 100).text == "a\n\ndata: " * 100
+async def test_a_replay_that_differs_is_dropped_and_its_replica_is_not_blamed(pair):
+    served, replicas = pair
+    for replica in replicas:
+        replica.scripted.append(str(replica.port) + " word" * 5000)
+    body = chat(stream=True, regex=".*", max_tokens=6000)
+    reply = await killed_midway(served, replicas, body)
+    *chunks, last = reply.events
+    whole = reply.replica.rpartition(":")[2] + " word" * 5000
+    assert whole.startswith("".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks))
+    assert last["error"]["code"] == "replica_failed"
+    assert "did not repeat what was already sent" in last["error"]["message"]
+    await until(lambda: not any(replica.generations for replica in replicas))
+    assert (served.metric("resumed_streams_total"), served.in_flight) == (0, 0)
+    assert served.metric("tenant_requests_total", outcome="failed") == 1
+    assert served.metric("errors_total", status="502") == 1
 
 
-@pytest.mark.parametrize("finish", [None, "stop"])
-def test_when_only_the_end_is_missing_the_router_writes_it(keyer, finish):
-    said = said_in({"content": " the cache is"}, finish=finish)
-    rest = continuation(Shape.CHAT, chat(max_tokens=3), said, keyer.encoder, False)
-    *chunks, usage = Reply(200, {}, rest.ending(10)).events
-    assert rest.edits is None
-    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == ["length"] * (not finish)
-    assert usage["usage"] == {"prompt_tokens": 10, "completion_tokens": 3, "total_tokens": 13}
+@pytest.mark.parametrize("fields", [{}, {"regex": ".*"}], ids=["continued", "replayed"])
+@pytest.mark.parametrize("first_sends_usage", [False, True])
+async def test_usage_follows_the_first_replicas_default(bed, fields, first_sends_usage):
+    name, slow = "stream_response_default_include_usage", Hardware(step_base=0.001)
+    first, second = [
+        (await bed.replicas(1, hardware=slow, server_info={name: flag}))[0]
+        for flag in (first_sends_usage, not first_sends_usage)
+    ]
+    served = await bed.router([first])
+    first.faults.pause_after = 1
+    async with served.open(CHAT, chat(stream=True, max_tokens=50, **fields)) as response:
+        served.router.fleet.add(second.url, second.url)
+        await until(lambda: len(served.usable) == 2)
+        await first.stop()
+        *_, usage = told(Reply(response.status, response.headers, await response.read()))
+    assert [answer for _, answer in usage] == [50] * first_sends_usage
 
 
-@pytest.mark.parametrize(
-    ("is_incremental", "events"),
-    [(False, [("a", [1]), ("ab", [1, 2]), ("ab", [1, 2, 3])]), (True, [("a", [1]), ("b", [2])])],
-)
-def test_generate_goes_on_from_the_ids_that_its_text_has_caught_up_with(is_incremental, events):
-    transcript = Transcript(Shape.GENERATE, is_incremental)
-    for said, ids in events:
-        event = {"text": said, "output_ids": ids, "meta_info": {}}
-        transcript.record(b"data: %b\n\n" % json.dumps(event).encode())
-    body = {"input_ids": [9], "sampling_params": {"min_new_tokens": 5}}
-    rest = continuation(Shape.GENERATE, body, transcript.said(), None, not is_incremental)
-    limits = {"min_new_tokens": 3, "max_new_tokens": 126}
-    assert rest.edits == {"input_ids": [9, 1, 2], "sampling_params": limits}
+@pytest.mark.parametrize("has_finished_before", [False, True])
+async def test_a_new_grammar_that_kills_replicas_midway_is_quarantined(bed, has_finished_before):
+    replicas = await bed.replicas(3, hardware=Hardware(step_base=0.001))
+    served, body = await bed.router(replicas), chat(stream=True, regex=".*", max_tokens=50)
+    if has_finished_before:
+        await served.post(body)
+    for replica in replicas:
+        replica.faults.pause_after = 1
+    async with served.open(CHAT, body) as response:
+        for answers in (1 + has_finished_before, 2 + has_finished_before):
+            await until(lambda n=answers: served.metric("schema_requests_total") == n)
+            (dying,) = [replica for replica in replicas if replica.generations]
+            replicas.remove(dying)
+            await dying.stop()
+        last = Reply(response.status, response.headers, await response.read()).events[-1]
+    (spared,) = replicas
+    assert last["error"]["code"] == (
+        "replica_failed" if has_finished_before else "schema_quarantined"
+    )
+    assert not spared.generations
+    spared.resume()
+    assert (await served.post(body)).status == (200 if has_finished_before else 422)
 
 
-def test_half_a_character_at_the_end_of_the_ids_is_asked_for_again(keyer):
-    ids = unpack(keyer.encoder.encode(" Hi 😀"))[:-1]
-    transcript = Transcript(Shape.GENERATE, is_incremental=False)
-    event = {"text": " Hi ", "output_ids": ids, "meta_info": {}}
-    transcript.record(b"data: %b\n\n" % json.dumps(event).encode())
-    rest = continuation(Shape.GENERATE, {"input_ids": [9]}, transcript.said(), keyer.encoder, True)
-    assert keyer.encoder.decode(rest.edits["input_ids"][1:]) == " Hi "
+async def test_a_client_hears_comments_while_its_answer_is_held_back(bed):
+    (replica,) = await bed.replicas(1, hardware=Hardware(step_base=0.001))
+    served = await bed.router([replica], hold_back="all", stream_keepalive_secs=0.02)
+    replica.faults.pause_after = 1
+    async with served.open(CHAT, chat(stream=True, regex=".*", max_tokens=50)) as response:
+        await until(lambda: served.metric("schema_requests_total"))
+        for _ in range(3):
+            assert await response.content.readuntil(b"\n\n") == b": keep-alive\n\n"
+        assert served.router.server.memory.used > 300  # more than the body
+        replica.resume()
+        _, finishes, *_ = told(Reply(response.status, response.headers, await response.read()))
+    assert finishes == ["length"]
+    await until(lambda: served.router.server.memory.used == 0)
