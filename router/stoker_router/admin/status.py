@@ -91,7 +91,7 @@ def _tokenizer_state(model: Model) -> str:
     for rendering in model.renderings:
         # A base model has no template for the router to lack.
         shape = Shape.CHAT if rendering.info.chat_template else Shape.GENERATE
-        if not rendering.keyer.is_exact(shape):
+        if not rendering.keyer.is_exact(shape) and shape not in rendering.keyer.approximate:
             return "missing"
     return "different" if any(each.tokens_differ for each in model.renderings) else ""
 
