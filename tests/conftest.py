@@ -54,6 +54,8 @@ def no_blocking_calls_on_the_loop():
             call.can_block_in("incluster_config.py", "_read_token_file")
             # The first client to be made reads the library's version.
             call.can_block_in("stoker/runtime/redis.py", "connect")
+            # A scrape reads the process's own figures from /proc, which does not wait on a disk.
+            call.can_block_in("prometheus_client/process_collector.py", "collect")
             # This one's loop is its own, in a thread.
             call.can_block_in("kube/api.py", "_log_in")
         yield
