@@ -1,21 +1,27 @@
 """What the release stored opens whole."""
 
+import asyncio
 import json
 import shutil
 
+import jsonschema
 import pytest
+import yaml
 
 from stoker.hot.items import HotGrammar, HotPrefix
 from stoker.hot.store import HotStore, scope_of
 from stoker.prompts.blocks import Partition, pack
+from stoker.registry.service import Registry
 from stoker.runtime.files import read_text
 from stoker.runtime.redis import connect, disconnect
 from stoker.wire.reports import ServerInfo
 from stoker_bench.redis_server import RedisServer
 from stoker_cli.main import run
+from stoker_operator.registry.declarations import DeclarationReader
+from stoker_operator.resource import SchemaRegistry
 from stoker_router.tenancy.keys_file import parse
 from tests.conftest import unavailable
-from tests.promises.release import RECORDED, holds, prompt, recorded
+from tests.promises.release import RECORDED, ROOT, holds, prompt, recorded
 
 RECORDS = recorded("export.json")["records"]
 TENANTS = recorded("tenants.json")
@@ -69,3 +75,29 @@ def test_a_keys_file_gives_the_same_tenants(name):
     found = parse(read_text(RECORDED / name))
     tenants = {key.hex(): [tenant, entry.model_dump()] for key, (tenant, entry) in found.items()}
     assert tenants.keys() == TENANTS[name].keys() and holds(tenants, TENANTS[name])
+
+
+@pytest.mark.slow
+def test_a_stored_resource_fits_the_definition():
+    stored, _ = recorded("resource.json")["items"]
+    (file,) = (ROOT / "charts/stoker/crds").glob("schemaregistr*")
+    versions = {each["name"]: each for each in yaml.safe_load(file.read_text())["spec"]["versions"]}
+    version = versions[stored["apiVersion"].partition("/")[2]]
+    assert version["served"]
+    jsonschema.validate(stored, version["schema"]["openAPIV3Schema"])
+
+
+@pytest.mark.slow
+async def test_a_stored_resource_declares_what_it_did(tmp_path):
+    """With another digest, the operator would refuse each version as edited."""
+    stored, config_map = recorded("resource.json")["items"]
+    resource = SchemaRegistry.model_validate(stored)
+    registry = await asyncio.to_thread(Registry.open, None, str(tmp_path))
+    known = {resource.metadata.uid: resource.status.digests}
+    try:
+        maps = {"billing": config_map["data"]}
+        declarations = await DeclarationReader(registry).read([resource], maps, known)
+    finally:
+        await registry.close()
+    digests = {f"{d.key}@{n}": v.digest for d in declarations for n, v in d.versions.items()}
+    assert digests == stored["status"]["digests"] and len(digests) == 3
