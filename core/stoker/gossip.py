@@ -47,7 +47,46 @@ class Warmed(msgspec.Struct, tag=True):
     grammars: list[str] = []
 
 
-Message = LoadUpdate | CatchUp | IndexSnapshot | Warmed
+class Copied(msgspec.Struct, tag=True):
+    """A router has prefilled a conversation's prompt, or its beginning, on a replica."""
+
+    router: str
+    model: str
+    replica: str
+    key: Key
+    #: The conversation's id, once the prompt is whole.
+    conversation: int | None = None
+
+
+class DrainOrder(msgspec.Struct):
+    """To drain a worker, or to undo that. Times are seconds since 1970."""
+
+    given_at: float
+    drains: bool
+    #: When the drain's time is up, or when the undo may be forgotten.
+    until: float
+
+
+class DrainProgress(msgspec.Struct):
+    """One router's part of a drain: conversations moved and still to move, and open requests."""
+
+    moved: int
+    moved_tokens: int
+    waiting: int
+    requests: int
+    is_closed: bool
+
+
+class DrainReport(msgspec.Struct, tag=True):
+    """The orders that a router knows, and how far it has got, by worker."""
+
+    router: str
+    orders: dict[str, DrainOrder]
+    progress: dict[str, DrainProgress]
+
+
+# A router ignores a message whose tag it does not know.
+Message = LoadUpdate | CatchUp | IndexSnapshot | Warmed | Copied | DrainReport
 decode = msgspec.msgpack.Decoder(Message).decode
 encode = msgspec.msgpack.encode
 

@@ -42,6 +42,7 @@ class Metrics:
         self._of_caches()
         self._of_pacing()
         self._of_load()
+        self._of_handoffs()
         self._of_schemas()
 
     def _of_requests(self) -> None:
@@ -175,6 +176,18 @@ class Metrics:
             "pool",
         )
         self.peers = gauge("peer_routers", "Other routers heard through Redis.")
+
+    def _of_handoffs(self) -> None:
+        self.moved = self._counter(
+            "handoff_conversations",
+            "Conversations moved to another replica, by why: drain, crash or balance.",
+            "model",
+            "why",
+        )
+        self.copied_tokens = self._counter(
+            "handoff_tokens", "Tokens that replicas computed for such copies.", "model"
+        )
+        self.kept_bytes = self._gauge("handoff_kept_bytes", "Of the requests kept for copying.")
 
     def _of_schemas(self) -> None:
         counter, gauge = self._counter, self._gauge

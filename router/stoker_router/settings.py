@@ -78,6 +78,10 @@ class Settings:
     max_queue_size: int = flag(64 * 2**20, "of the requests that wait", "BYTES", least=1)
     disable_queue: bool = flag(False, "send each request at once, to wait in the engine", "")
     disable_pacing: bool = flag(False, "never hold an agent's turn until the cache has room", "")
+    max_handoff_size: int = flag(
+        128 * 2**20, "of the requests kept in memory to move conversations", "BYTES"
+    )
+    disable_handoff: bool = flag(False, "keep no request, and move no conversation", "")
     retry_max_retries: int = flag(2, "more tries of a request, or of the rest of a stream", "N")
     hold_back: str = flag(
         "none",

@@ -29,6 +29,7 @@ class _Metadata(_Part, frozen=True):
     resource_version: str = ""
     labels: dict[str, str] = {}
     deletion_timestamp: str | None = None
+    deletion_grace_period_seconds: int | None = None
 
 
 class _Port(_Part, frozen=True):
@@ -47,6 +48,7 @@ class _Gate(_Part, frozen=True):
 class _Spec(_Part, frozen=True):
     containers: tuple[_Container, ...] = ()
     readiness_gates: tuple[_Gate, ...] = ()
+    termination_grace_period_seconds: int = 30
 
 
 class _ContainerStatus(_Part, frozen=True):
@@ -75,11 +77,24 @@ class Pod(_Part, frozen=True):
 
     @property
     def is_leaving(self) -> bool:
-        """Deleted or evicted."""
-        return bool(self.metadata.deletion_timestamp) or self.status.phase in (
-            "Failed",
-            "Succeeded",
+        """Deleted, evicted, or ended by its node, which says so only in a condition."""
+        disruption = self.condition("DisruptionTarget")
+        return (
+            bool(self.metadata.deletion_timestamp)
+            or self.status.phase in ("Failed", "Succeeded")
+            or (disruption is not None and disruption.reason == "TerminationByKubelet")
         )
+
+    @property
+    def grace_seconds(self) -> int:
+        given = self.metadata.deletion_grace_period_seconds
+        return self.spec.termination_grace_period_seconds if given is None else given
+
+    @property
+    def revision(self) -> str:
+        """Names the template that a StatefulSet or a Deployment made it from."""
+        labels = self.metadata.labels
+        return labels.get("controller-revision-hash") or labels.get("pod-template-hash", "")
 
     @property
     def is_follower(self) -> bool:

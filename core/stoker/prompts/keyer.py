@@ -166,10 +166,14 @@ class Keyer:
     def _seed(self, shape: Shape, body: dict[str, Any], model: str, adapter: str) -> Chain:
         if _SEED_FIELDS.isdisjoint(body):
             return start_chain(model, adapter)
+        return start_chain(model, *self.partition(shape, body, adapter))
+
+    def partition(self, shape: Shape, body: dict[str, Any], adapter: str) -> Partition:
+        """The part of the engine's cache that this request uses."""
         partition = partition_of(shape, body, adapter)
         if shape is Shape.MESSAGES and self.dialect.is_v1:
             partition = partition._replace(salt=_first(body.get("cache_salt")))
-        return start_chain(model, *partition)
+        return partition
 
     def _key(self, chain: Chain, prompt: Prompt) -> Key:
         encoder, max_depth = self.encoder, self._max_depth

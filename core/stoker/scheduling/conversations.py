@@ -56,6 +56,7 @@ class Turn:
     key: Key
     #: The conversation's gap with this arrival counted in.
     gap: float | None
+    replica: Replica | None = None
 
 
 class ConversationState(msgspec.Struct, array_like=True):
@@ -93,6 +94,9 @@ class Conversations:
     def __iter__(self) -> Iterator[Conversation]:
         return iter(self._by_id.values())
 
+    def get(self, id_: int) -> Conversation | None:
+        return self._by_id.get(id_)
+
     def turn_of(self, key: Key, tenant: TenantShare, now: float) -> Turn:
         known = self._anchored(key)
         if known is None or key.tokens <= known.key.tokens or known.tenant.id != tenant.id:
@@ -109,6 +113,7 @@ class Conversations:
         conversation = turn.conversation
         if not conversation.turns:
             conversation.shared_tokens = most_cached
+        turn.replica = replica
         conversation.gap, conversation.replica, conversation.is_open = turn.gap, replica, True
         if turn.gap is not None:
             self._changed(conversation, turn.key, now)
@@ -120,6 +125,7 @@ class Conversations:
             if turn.gap is None and (sibling := self._anchored(key)) and not sibling.is_open:
                 self._drop_shared_anchors(sibling, key)
         conversation.turns += 1
+        conversation.replica = turn.replica  # it may have been moved while this turn waited
         conversation.tokens = key.tokens
         self._store(conversation, key, now)
 
@@ -128,6 +134,11 @@ class Conversations:
         conversation.is_open, conversation.ended_at = False, now
         conversation.tokens += answer
         self._changed(conversation, conversation.key, now)
+
+    def move(self, conversation: Conversation, replica: Replica, now: float) -> None:
+        """Its history has been copied there."""
+        conversation.replica = replica
+        self.on_change(conversation, conversation.key, now)
 
     def take_changes(self) -> list[ConversationState]:
         """What the other routers have not been told yet."""

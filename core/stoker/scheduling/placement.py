@@ -67,6 +67,8 @@ def eligible_replicas(pool: Pool, demand: Demand) -> int:
         bits &= ~_bits_of(pool, demand.excluded)
     if demand.last_resort:
         bits = bits & ~_bits_of(pool, demand.last_resort) or bits
+    if bits & pool.draining_bits and (staying := bits & ~pool.draining_bits):
+        bits = staying | _still_holding(pool, demand, bits & pool.handing_off_bits, staying)
     return bits
 
 
@@ -93,6 +95,15 @@ def choose(
         return Choice(replicas[first], Reason.ROUND_ROBIN)
     idlest = min(replicas[first:] + replicas[:first], key=_BY_LOAD)
     return Choice(idlest, Reason.LEAST_LOAD if policy is Policy.LEAST_LOAD else Reason.UNKEYED)
+
+
+def _still_holding(pool: Pool, demand: Demand, draining: int, staying: int) -> int:
+    """The draining replicas whose own conversation this is, and not just its system prompt."""
+    if not (draining and (key := demand.key)):
+        return 0
+    held, holders = pool.matches(demand, draining)[0]
+    is_own = held >= (key.opening.tokens if key.opening else key.tokens / 2)
+    return holders if is_own and held > pool.matches(demand, staying)[0][0] else 0
 
 
 def _by_prefix(

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from stoker.prompts.blocks import Key
-from stoker.scheduling.conversations import Conversations, ConversationState
+from stoker.prompts.blocks import Key, depth_of
+from stoker.scheduling.conversations import Conversation, Conversations, ConversationState
 from stoker.scheduling.demand import Demand
 from stoker.scheduling.homes import hash_point
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS, CacheIndex
@@ -20,6 +20,9 @@ _REPORT_LAG = 1.25
 _FEWEST_REPORTED, _FADING = 16, 0.7
 #: The moving averages follow about this many requests: longer is steadier, and adapts later.
 _ANSWER_WINDOW, _REUSE_WINDOW = 32, 256
+#: A conversation that has grown by no more than this since its copy began moves all the same.
+#: Less makes its next turn cheaper, and may never catch up with a quick agent.
+_MOST_UNCOPIED = 1024
 
 
 class Pool:
@@ -38,6 +41,8 @@ class Pool:
         #: The replicas that get traffic, by hash point and in the order of their names.
         self.serving: dict[int, Replica] = {}
         self.serving_bits = self.all_bits = 0
+        #: The replicas that are being drained, and those of them that still serve their own.
+        self.draining_bits = self.handing_off_bits = 0
         self.bits_by_capabilities: dict[Capabilities, int] = {}
         #: Rises whenever a replica comes, goes or changes.
         self.version = 0
@@ -69,6 +74,7 @@ class Pool:
         return replica
 
     def remove(self, name: str) -> None:
+        self.set_draining(name, False)
         self.index.remove_replica(self.replicas.pop(name).bit)
         self._regroup()
 
@@ -78,6 +84,15 @@ class Pool:
         if (replica.is_serving, replica.capabilities) != (is_serving, capabilities):
             replica.is_serving, replica.capabilities = is_serving, capabilities
             self._regroup()
+
+    def set_draining(self, name: str, is_draining: bool, serves_its_own: bool = False) -> None:
+        bit, before = self.replicas[name].bit, (self.draining_bits, self.handing_off_bits)
+        self.draining_bits = self.draining_bits & ~bit | bit * is_draining
+        self.handing_off_bits = self.handing_off_bits & ~bit | bit * serves_its_own
+        self.version += before != (self.draining_bits, self.handing_off_bits)
+
+    def takes_conversations(self, replica: Replica) -> bool:
+        return self.has(replica) and bool(replica.bit & self.serving_bits & ~self.draining_bits)
 
     def has(self, replica: Replica) -> bool:
         """False once it has left, even if another has taken its name and its bit."""
@@ -120,6 +135,19 @@ class Pool:
     def take_peer_conversation(self, state: ConversationState, now: float) -> None:
         self.conversations.take_state(state, self.replicas.get(state.replica), now)
 
+    def take_copy(self, name: str, key: Key, conversation_id: int | None, now: float) -> None:
+        """A router has prefilled this there. With an id, it is that conversation's prompt."""
+        if not (target := self.replicas.get(name)):
+            return
+        self.index.record(target.bit, key)
+        conversation = self.conversations.get(conversation_id) if conversation_id else None
+        if conversation and conversation.key.tokens - key.tokens <= _MOST_UNCOPIED:
+            source = conversation.replica
+            if source and source is not target and self.has(source):
+                # The old replica still has it, and would otherwise win its next turn back.
+                self.index.forget(source.bit, self._own_hashes(conversation))
+            self.conversations.move(conversation, target, now)
+
     def learn_reuse(self, cached: int, prompt: int) -> None:
         self._reuse += (cached / max(prompt, 1) - self._reuse) / _REUSE_WINDOW
 
@@ -139,6 +167,19 @@ class Pool:
             self._accounted_for *= _FADING
         self.estimates = Estimates(rates, external, self._reuse)
         self.index.measure_horizon()
+
+    def _own_hashes(self, conversation: Conversation) -> list[int]:
+        """The end of its key, which no other conversation on its replica runs through."""
+        blocks, opening = conversation.key.blocks, conversation.key.opening
+        shared = max(depth_of(conversation.shared_tokens), opening.depth if opening else 0)
+        for other in self.conversations:
+            if other.replica is conversation.replica and other is not conversation:
+                theirs = other.key.blocks
+                while shared < min(len(blocks), len(theirs)) and blocks[shared] == theirs[shared]:
+                    shared += 1
+                if other.key.opening == opening:
+                    opening = None
+        return blocks[shared:] + ([opening.digest] if opening else [])
 
     def _regroup(self) -> None:
         listed = [self.replicas[name] for name in sorted(self.replicas)]

@@ -10,7 +10,8 @@ import msgspec
 
 from stoker.engine.upstream import ShortageError, UnreachableError, UpstreamError
 from stoker.runtime.tasks import wait_for
-from stoker.scheduling.replica import Capabilities
+from stoker.scheduling.replica import Capabilities, Replica
+from stoker_router.fleet.drain import Drain
 from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.fleet.model import Model
 from stoker_router.fleet.worker import Identity, Worker
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _FAILURES_BEFORE_A_TEST = 3
 _MISSED_PROBES_BEFORE_DOWN = 3
+#: A worker that restarted this lately counts as replaced by a rollout.
+_REPLACED_SECONDS = 1800
 #: Adapters come and go while a worker runs. The rest of its identity is 40 KB, and rarely changes.
 _PROBES_BETWEEN_CARDS, _PROBES_BETWEEN_IDENTITIES = 3, 60
 
@@ -34,6 +37,10 @@ class Monitor:
         self.worker = worker
         self.model: Model | None = None
         self.probed = asyncio.Event()
+        self.drain: Drain | None = None
+        #: Whether its pod is of another revision than those that are being deleted.
+        self.has_new_revision = False
+        self._restarted_at: float | None = None
         self._probe_now = asyncio.Event()
         self._settings = settings
         self._model_named = model_named
@@ -51,9 +58,21 @@ class Monitor:
         return self.worker.generates and not self._problem
 
     @property
+    def replicas(self) -> list[Replica]:
+        return [endpoint.replica for endpoint in self._endpoints]
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether a rollout seems to be done with it."""
+        at = self._restarted_at
+        return self.has_new_revision or (at is not None and monotonic() - at < _REPLACED_SECONDS)
+
+    @property
     def state(self) -> str:
         if problem := self._problem or self.worker.generation_problem:
             return problem
+        if self.drain and not self.worker.is_leaving:
+            return "is drained" if self.drain.is_closed else "is draining"
         if self._is_pod_ready:
             return "is serving"
         return "is leaving" if self.worker.is_leaving else "is not Ready"
@@ -66,6 +85,30 @@ class Monitor:
                 # A rollout ends the next pod as soon as this one is Ready.
                 self.probed.clear()
                 self._probe_now.set()
+
+    def begin_leaving(self, seconds: float) -> None:
+        """Its pod is being deleted. If it was serving, it has this long to hand off."""
+        if not self.worker.is_leaving:
+            if not self.drain:
+                self.drain = Drain(monotonic() + seconds, is_closed=not self._is_pod_ready)
+            self.drain.deadline = min(self.drain.deadline, monotonic() + seconds)
+            self.worker.is_leaving = True
+            self._publish()
+
+    def start_drain(self, deadline: float) -> None:
+        if not self.worker.is_leaving:
+            self.drain = Drain(deadline, is_closed=monotonic() > deadline)
+            self._publish()
+
+    def close_drain(self) -> None:
+        if self.drain:
+            self.drain.is_closed = True
+            self._publish()
+
+    def end_drain(self) -> None:
+        if self.drain and not self.worker.is_leaving:
+            self.drain = None
+            self._publish()
 
     def mark_down(self, problem: str) -> None:
         """Until the next probe that succeeds."""
@@ -100,6 +143,8 @@ class Monitor:
                 log.warning("%s, so worker %s was not probed", error, self.worker.name)
             except UnreachableError as error:
                 self.mark_down(str(error))
+                if self.model and isinstance(error.__cause__, ConnectionRefusedError):
+                    self._note_restart()  # its process has ended, so what answers next is new
             except (UpstreamError, TimeoutError) as error:
                 self._missed_probes += 1
                 limit = self._settings.health_check_timeout_secs
@@ -182,6 +227,7 @@ class Monitor:
         assert self.model
         if any(done < before.get(rank, 0) for rank, done in self._work_done.items()):
             log.info("worker %s has restarted", self.worker.name)
+            self._note_restart()
             self._join(self.model)
         if self._work_done != before:
             self.worker.note_progress()
@@ -190,6 +236,10 @@ class Monitor:
             if 0 <= load.dp_rank < len(self._endpoints):
                 name = self._endpoints[load.dp_rank].replica.name
                 self.model.pool.take_report(name, load, paused)
+
+    def _note_restart(self) -> None:
+        self._restarted_at = monotonic()
+        self.end_drain()
 
     async def _read_capabilities(self) -> None:
         cards = await self.worker.cards()
@@ -211,7 +261,10 @@ class Monitor:
         self._publish()
 
     def _publish(self) -> None:
-        identity, is_serving = self.worker.identity, self.is_healthy and self._is_pod_ready
+        identity, drain = self.worker.identity, self.drain
+        is_handing_off = drain is not None and not drain.is_closed
+        is_wanted = is_handing_off if self.worker.is_leaving else self._is_pod_ready
+        is_serving = self.is_healthy and is_wanted
         for endpoint in self._endpoints:
             assert self.model and identity
             capabilities = Capabilities(
@@ -221,3 +274,4 @@ class Monitor:
                 frozenset(self._missing_routes),
             )
             self.model.pool.update(endpoint.replica.name, is_serving, capabilities)
+            self.model.pool.set_draining(endpoint.replica.name, drain is not None, is_handing_off)

@@ -54,6 +54,7 @@ class Worker(EngineClient):
         super().__init__(url, api_key)
         #: Stays the same when the server is replaced, so that the new one inherits its prefixes.
         self.name = name
+        self.url = url
         self.identity: Identity | None = None
         self.exchanges: set[Exchange] = set()
         #: When it last finished an answer, ran a batch, or had nothing to do.

@@ -6,6 +6,8 @@ No request waits on any of this. Messages are published and never stored.
 import asyncio
 import logging
 import os
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -14,7 +16,16 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from stoker import gossip
-from stoker.gossip import CatchUp, IndexSnapshot, LoadUpdate, Message, ReplicaId, Warmed
+from stoker.gossip import (
+    CatchUp,
+    Copied,
+    DrainReport,
+    IndexSnapshot,
+    LoadUpdate,
+    Message,
+    ReplicaId,
+    Warmed,
+)
 from stoker.prompts.blocks import Key
 from stoker.runtime.tasks import wait_for
 from stoker.scheduling.scheduler import Scheduler
@@ -52,6 +63,13 @@ class Peers:
         self._changed = asyncio.Event()
         self._askers: asyncio.Queue[str] = asyncio.Queue()
         self._heartbeat_due = 0.0
+        self._outbox: deque[Message] = deque(maxlen=_MOST_UNSENT)
+        #: Told what other routers say of hand-offs.
+        self.on_handoff: Callable[[Copied | DrainReport], None] = lambda _: None
+
+    @property
+    def name(self) -> str:
+        return self._name
 
     @property
     def count(self) -> int:
@@ -60,6 +78,10 @@ class Peers:
     def placed(self, model: str, replica: str, key: Key) -> None:
         if len(self._unsent) < _MOST_UNSENT:
             self._unsent.append(((model, replica), key))
+        self._changed.set()
+
+    def send(self, message: Message) -> None:
+        self._outbox.append(message)
         self._changed.set()
 
     def load_changed(self) -> None:
@@ -95,12 +117,15 @@ class Peers:
                 self._forget(name)
             self._heartbeat_due = 0.0
             self._unsent.clear()
+            self._outbox.clear()
             await asyncio.sleep(_HEARTBEAT_SECONDS / 2)
 
     async def _publish_forever(self) -> None:
         while True:
             await wait_for(self._changed, self._heartbeat_due - monotonic())
             await self._publish(self._update())
+            while self._outbox:
+                await self._publish(self._outbox.popleft())
             await asyncio.sleep(_BATCH_SECONDS)
 
     def _update(self) -> LoadUpdate:
@@ -135,6 +160,9 @@ class Peers:
             self._take_snapshot(message)
         elif isinstance(message, Warmed):
             self._fleet.note_warmed(message)
+        elif isinstance(message, Copied | DrainReport):
+            if message.router != self._name:
+                self.on_handoff(message)
         elif message.router != self._name:
             is_new = message.router not in self._peers
             self._take_update(message)

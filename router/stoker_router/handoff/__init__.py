@@ -1,0 +1,1 @@
+"""Copy conversations to other replicas, so that none is lost when its own leaves."""

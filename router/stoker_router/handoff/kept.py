@@ -1,0 +1,112 @@
+"""Each conversation's last request, kept in memory so that its history can be prefilled elsewhere.
+
+Keeping it costs a request only a reference to its body. It is tokenized if it is ever copied.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from time import monotonic
+from typing import NamedTuple
+
+from stoker.prompts.blocks import Key, Partition
+from stoker.prompts.chat import Rendered
+from stoker.prompts.keyer import Keyer
+from stoker.scheduling.conversations import Conversation
+from stoker.scheduling.demand import Demand
+from stoker.scheduling.handoff import LEAST_TOKENS
+from stoker.wire.apis import Shape
+from stoker.wire.body import Body
+from stoker_router.proxy.attempt import Attempt
+
+LIFETIME_SECONDS = 600
+#: What an entry takes beside its body: in all, and for each block of its key.
+_ENTRY_BYTES, _BLOCK_BYTES = 1024, 48
+#: No request may take more than this part of the cap.
+_LARGEST_SHARE = 1 / 8
+
+
+class Tokenized(NamedTuple):
+    """A prompt as one replica would cache it."""
+
+    ids: bytes
+    key: Key
+    partition: Partition
+
+
+@dataclass(slots=True, eq=False)
+class KeptRequest:
+    """A request's body as the engine got it, with its tenant's salt."""
+
+    demand: Demand
+    shape: Shape
+    raw: bytes
+    #: Which of its conversation's turns it was.
+    turn: int
+    kept_at: float
+    size: int
+    failures: int = 0
+
+    def tokenize(self, keyer: Keyer) -> Tokenized | None:
+        """None if only the engine can make its ids. It blocks, and raises as a keyer does."""
+        fields, demand = Body.parse(self.raw).fields, self.demand
+        (prompt,) = keyer.prompts(self.shape, fields)
+        has_media = isinstance(prompt, Rendered) and prompt.has_media
+        if has_media or any(fields.get(f"{kind}_data") for kind in ("image", "video", "audio")):
+            return None
+        key = keyer.key(self.shape, fields, demand.model, demand.adapter)
+        partition = keyer.partition(self.shape, fields, demand.adapter)
+        return Tokenized(keyer.tokens(prompt), key, partition)
+
+
+class KeptRequests:
+    """At most `max_bytes` of requests. First turns make room first, since many are one-offs."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.bytes = 0
+        self._max_bytes = max_bytes
+        #: Both are oldest first.
+        self._first_turns: OrderedDict[Conversation, KeptRequest] = OrderedDict()
+        self._later_turns: OrderedDict[Conversation, KeptRequest] = OrderedDict()
+
+    def keep(self, attempt: Attempt) -> None:
+        """Call at the first output, while the body is at hand."""
+        call, conversation = attempt.call, attempt.lease.conversation
+        if not (conversation and call.body):
+            return
+        key = conversation.key
+        if key.tokens - conversation.shared_tokens < LEAST_TOKENS:
+            return
+        self.drop(conversation)
+        shape, raw = call.api.shape, call.body.raw
+        size = len(raw) + _ENTRY_BYTES + _BLOCK_BYTES * len(key.blocks)
+        is_batch = key.longest > 0
+        if is_batch or shape is Shape.EMBEDDING or size > _LARGEST_SHARE * self._max_bytes:
+            return
+        kept = KeptRequest(attempt.lease.demand, shape, raw, conversation.turns, monotonic(), size)
+        (self._first_turns if kept.turn == 1 else self._later_turns)[conversation] = kept
+        self.bytes += size
+        while self.bytes > self._max_bytes:
+            self.drop(next(iter(self._first_turns or self._later_turns)))
+
+    def get(self, conversation: Conversation) -> KeptRequest | None:
+        """None once another router has served a later turn."""
+        kept = self._later_turns.get(conversation) or self._first_turns.get(conversation)
+        return kept if kept and kept.turn == conversation.turns else None
+
+    def demands(self, model: str) -> dict[Conversation, Demand]:
+        return {
+            conversation: kept.demand
+            for entries in (self._first_turns, self._later_turns)
+            for conversation, kept in entries.items()
+            if kept.demand.model == model and kept.turn == conversation.turns
+        }
+
+    def drop(self, conversation: Conversation) -> None:
+        for entries in (self._first_turns, self._later_turns):
+            if kept := entries.pop(conversation, None):
+                self.bytes -= kept.size
+
+    def expire(self, now: float) -> None:
+        for entries in (self._first_turns, self._later_turns):
+            while entries and now - next(iter(entries.values())).kept_at > LIFETIME_SECONDS:
+                self.drop(next(iter(entries)))
