@@ -24,6 +24,9 @@ from stoker.wire.constraints import Grammar
 
 CHAT, GENERATE = "/v1/chat/completions", "/generate"
 _QUESTION, _OTHER_QUESTION = ({"role": "user", "content": text} for text in ("Hello.", "Why?"))
+#: A pod waits for no more of the hottest learned prefixes than this, about half a second on a GPU.
+#: Each one that it lacks costs one miss, while its absence costs a miss for many requests.
+_ENOUGH_LEARNED_TOKENS = 16_384
 
 
 class WarmingRequest(NamedTuple):
@@ -165,11 +168,13 @@ def choose_prefixes(
 
     at_home = [prefix for prefix in (*declared, *learned) if is_home(prefix)]
     chosen = []
+    learned_tokens = 0
     held: set[int] = set()
     for prefix in at_home + [prefix for prefix in declared if not is_home(prefix)]:
         cost = prefix.key.tokens - tokens_in(len(held.intersection(prefix.key.blocks)))
-        if cost <= room:
+        if cost <= room and (prefix.chat or learned_tokens < _ENOUGH_LEARNED_TOKENS):
             chosen.append(prefix)
+            learned_tokens += 0 if prefix.chat else cost
             room -= cost
             held.update(prefix.key.blocks)
     return chosen

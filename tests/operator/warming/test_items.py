@@ -18,6 +18,12 @@ def test_a_stored_prefix_that_cannot_be_read_is_left_out():
     assert declared_in([("prefixes/a", broken)], Budget(1, 1)).prefixes == []
 
 
+def test_a_pod_waits_only_for_the_hottest_learned_prefixes():
+    texts = (pack([number] * 6000) for number in range(10))
+    learned = [Prefix("", tokens, key_of(tokens, "m", Partition())) for tokens in texts]
+    assert choose_prefixes([], learned, "a", ["a"], 10**6) == learned[:3]
+
+
 def test_a_replica_is_given_the_learned_prefixes_that_the_router_will_send_it():
     names = [f"pool-{number}" for number in range(5)]
     learned = []
