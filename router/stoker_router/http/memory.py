@@ -13,7 +13,9 @@ LARGE_BODY_BYTES = 2**20
 # leave room for answers, which have been paid for in GPU time. Higher shares refuse less often.
 _LARGE_SHARE, _SMALL_SHARE = 0.75, 0.9
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
-_MOST_QUOTES_REMOVED = 200_000
+_MOST_QUOTES = 200_000
+_ALL_BUT_MARKS = bytes(set(range(256)) - set(b',[{"\\\xf0'))
+_ESCAPED_EMOJI = re.compile(rb"\\u[dD]8")
 
 
 class MemoryBudget:
@@ -85,10 +87,17 @@ def memory_of_body(size: int, values: int, containers: int) -> int:
 
 def memory_to_parse(body: bytes) -> int:
     """An estimate that needs no parsing. A list of token ids takes ten times its text."""
-    # Punctuation inside strings costs nothing. Among very many strings, it is counted all the same.
-    bare = _STRING.sub(b"", body) if body.count(b'"') < _MOST_QUOTES_REMOVED else body
-    values, containers = bare.count(b","), bare.count(b"[") + bare.count(b"{")
+    marks = body.translate(None, _ALL_BUT_MARKS)
+    # Punctuation inside strings costs nothing. It is slow to leave out, so that is done only where
+    # it would double the estimate, and not among very many strings.
+    if _memory_of_marks(marks) > BODY_COPIES * len(body) and marks.count(b'"') < _MOST_QUOTES:
+        structure = _memory_of_marks(_STRING.sub(b"", body))
+    else:
+        structure = _memory_of_marks(marks)
     # One emoji makes Python store a whole string in four bytes a character.
-    is_wide = b"\xf0" in body or b"\\ud8" in body or b"\\uD8" in body
-    widening = 3 * len(body) if is_wide else 0
-    return memory_of_body(len(body), values, containers) + widening
+    is_wide = b"\xf0" in marks or (b"\\" in marks and _ESCAPED_EMOJI.search(body))
+    return BODY_COPIES * len(body) + structure + (3 * len(body) if is_wide else 0)
+
+
+def _memory_of_marks(text: bytes) -> int:
+    return memory_of_body(0, text.count(b","), text.count(b"[") + text.count(b"{"))
