@@ -129,7 +129,10 @@ class Metrics:
             "breaker",
         )
         self.keys = counter(
-            "keys", "Requests by what was hashed: tokens, text or none.", "model", "kind"
+            "keys",
+            "Requests by what was hashed: tokens, approximate, text or none.",
+            "model",
+            "kind",
         )
         self.token_checks = counter(
             "token_checks",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from stoker.engine.upstream import ShortageError
 from stoker.errors import StokerError
 from stoker.misses.causes import split
+from stoker.prompts.media import MediaKey
 from stoker.runtime.tasks import Tasks
 from stoker.wire.usage import Usage
 from stoker_router.metrics import Metrics
@@ -72,6 +73,9 @@ class Observer:
         if usage:
             call.tenant.metrics.count_tokens(usage)
             self._count_causes(attempt, usage)
+            key = attempt.lease.key
+            if isinstance(key, MediaKey) and usage.prompt and call.sequences == 1:
+                endpoint.rendering.keyer.media_sizes.learn(key, usage.prompt)
         # A replica that has left has taken its series with it.
         if call.model.pool.has(endpoint.replica) and _has_reached_replica(attempt):
             metrics = endpoint.metrics

@@ -131,6 +131,24 @@ async def test_a_history_with_an_unreadable_item_stays_on_one_replica(bed, model
     assert served.metric("keys_total", kind=kind) == 6
 
 
+class SmallPictures(Keyer):
+    def _media_ids(self, placeholder, kind):
+        return super()._media_ids(placeholder, kind)[:1024]  # 256 tokens
+
+
+@pytest.mark.parametrize("path", [CHAT, "/generate"])
+async def test_the_size_of_pictures_is_learned_from_answers(bed, model_files, path):
+    theirs = SmallPictures(model_files.encoder, bed.keyer._template)
+    served = await bed.router(await bed.replicas(keyer=theirs))
+    pictures = [{"type": "image_url", "image_url": {"url": name}} for name in "abcd"]
+    body = chat(pictures) if path == CHAT else {"text": "Look.", "image_data": list("abcd")}
+    shape = Shape.CHAT if path == CHAT else Shape.GENERATE
+    assert keyer_of(served).key(shape, body, MODEL).tokens > 6000
+    await served.post(body, path)
+    real = await until(lambda: served.metric("prompt_tokens_total"))
+    assert keyer_of(served).key(shape, body, MODEL).tokens == real < 1200
+
+
 async def test_a_prompt_far_past_every_context_is_not_tokenized_to_its_end(bed, monkeypatch):
     served = await bed.router(await bed.replicas(context_tokens=8192))
     encode, lengths = Encoder.encode, []
