@@ -62,6 +62,18 @@ async def test_a_slow_first_token_is_preceded_by_headers_and_comments(bed, path)
     assert reply.events and b"event: error" not in reply.body and "error" not in reply.events[-1]
 
 
+@pytest.mark.slow
+async def test_a_typed_stream_is_kept_alive_too(bed):
+    served, replica = await bed.fleet(**QUICK)
+    replica.faults.pause_after = 0
+    replica.scripted.append("7")
+    body = {"prompt": "count", "response_schema": {"type": "integer"}, "stream": True}
+    async with served.open("/v1/structured", body) as response:
+        await comments(response)
+        replica.resume()
+        assert (await rest_of(response)).events[-1]["data"] == 7
+
+
 async def test_a_pause_in_the_middle_of_a_stream_is_filled_between_events(bed):
     served, replica = await bed.fleet(**QUICK)
     replica.faults.pause_after = 1
