@@ -4,7 +4,7 @@ import msgspec
 from redis.asyncio import Redis
 
 from stoker.prompts.blocks import Key
-from stoker.scheduling.conversations import ConversationState
+from stoker.scheduling.sharing import PoolUpdate
 
 ReplicaId = tuple[str, str]  # model and replica
 
@@ -20,8 +20,8 @@ class LoadUpdate(msgspec.Struct, tag="News"):
     is_heartbeat: bool
     #: Requests and tokens since the last update, for each tenant that has a limit.
     spent: dict[str, tuple[int, int]] = {}
-    #: By model, those whose turn has begun or ended.
-    conversations: dict[str, list[ConversationState]] = {}
+    #: By model: reservations, and conversations whose turn has begun or ended.
+    pools: dict[str, PoolUpdate] = {}
 
 
 class CatchUp(msgspec.Struct, tag=True):

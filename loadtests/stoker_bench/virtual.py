@@ -194,10 +194,11 @@ class VirtualFleet:
         for pool, view in zip(self.pools, views, strict=True):
             others = {name: (in_flight - view.own_in_flight, queued - view.own_queued_tokens)}
             self._plan(heard_at, partial(pool.take_peer_loads, others, heard_at))
-            for state in pool.conversations.take_changes():
-                for other in self.pools:
-                    if other is not pool:
-                        self._plan(heard_at, partial(other.take_peer_conversation, state, heard_at))
+        for router in self.routers:
+            if updates := router.take_own_updates():
+                for other in self.routers:
+                    if other is not router:
+                        self._plan(heard_at, partial(other.apply_peer_updates, updates, heard_at))
 
     def _begin(self, name: str) -> None:
         replica = self.engines[name]

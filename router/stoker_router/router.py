@@ -34,9 +34,9 @@ from stoker_router.peers.peers import Peers
 from stoker_router.proxy.dispatch import Dispatcher
 from stoker_router.proxy.grammars import Grammars
 from stoker_router.proxy.keying import Keying
-from stoker_router.proxy.leases import Leases
 from stoker_router.proxy.relay import Relay
 from stoker_router.proxy.retries import Retries
+from stoker_router.proxy.scheduling import AsyncScheduler
 from stoker_router.proxy.streams import Streams
 from stoker_router.settings import Settings
 from stoker_router.structured.endpoint import Structured
@@ -70,9 +70,11 @@ class Router:
         if self._redis and settings.learn:
             self._learner = Learner(HotStore(self._redis), settings)
         self._observer = Observer(settings, self.metrics, self._learner, self._tasks)
-        leases = Leases(scheduler, self.metrics)
+        async_scheduler = AsyncScheduler(scheduler, self.metrics)
         retries = Retries(self.fleet, settings.retry_max_retries)
-        dispatcher = Dispatcher(self.fleet, leases, retries, self.peers, grammars, self._observer)
+        dispatcher = Dispatcher(
+            self.fleet, async_scheduler, retries, self.peers, grammars, self._observer
+        )
         hold_back = HoldBack(settings.hold_back.lower())
         streams = Streams(self._keying, dispatcher, scheduler, self.metrics, hold_back)
         intake = Intake(settings, self.fleet, self._keying)

@@ -2,16 +2,17 @@
 
 An engine serves first come, first served, so fairness is only possible for what has not been sent
 yet. While several tenants are active, replicas are therefore fed just in time. A tenant *under its
-share* of the open requests may skip that pacing, and may use the slots kept as headroom.
+share* of the open requests need not wait for that, and may use the slots kept as headroom.
 """
 
 import math
+from typing import NamedTuple
 
 from stoker.scheduling.bookings import Bookings
 from stoker.scheduling.demand import Demand, TenantShare
 from stoker.scheduling.pool import Pool
-from stoker.scheduling.queue import FairQueue, Ticket
-from stoker.scheduling.replica import Replica
+from stoker.scheduling.queue import FairQueue, TenantQueue, Ticket
+from stoker.scheduling.replica import Replica, ReplicaSet
 
 #: Seconds of prefill that may wait inside an engine: for a tenant that is alone or under its
 #: share, and for any other. More keeps the GPU fed, and delays whoever comes next.
@@ -30,6 +31,14 @@ _MULTI_TENANT_SECONDS = 300
 _PRICE_OF_A_MISS = 3
 #: No request is free, and a prefix this short is not worth a wait.
 _LEAST_CHARGE, _NEGLIGIBLE_TOKENS = 16, 128
+
+
+class _Opportunity(NamedTuple):
+    """A tenant whose turn it is, the replicas that have room for it, and the best of those."""
+
+    tenant_queue: TenantQueue
+    with_room: ReplicaSet
+    preferred: ReplicaSet
 
 
 class Admission:
@@ -51,7 +60,7 @@ class Admission:
             self._last_tenant = tenant
         self._pool.is_multi_tenant = now < self._multi_tenant_until
 
-    def must_wait(self, eligible: int, now: float) -> bool:
+    def must_wait(self, eligible: ReplicaSet, now: float) -> bool:
         """Whether a new request that can go to these replicas has to take a ticket."""
         pool = self._pool
         if not eligible & pool.serving_bits:
@@ -73,29 +82,39 @@ class Admission:
     def leaves_headroom(self, tenant: TenantShare) -> bool:
         return self._pool.is_multi_tenant and not self._is_under_share(tenant)
 
-    def release(self, now: float) -> tuple[Ticket, int] | None:
+    def next_ticket(self, now: float) -> tuple[Ticket, ReplicaSet] | None:
         """Take the next ticket that there is room for, with the replicas to place it among.
 
         Commit it before asking again.
         """
         if not self.queue.count:
             return None
-        usable = with_room = self._room_for_anyone(now)
-        turn = self.queue.next_turn(usable) if usable else None
-        if turn is None and (backlogs := self._room_for_quiet_tenants(now)):
-            # Such a tenant goes to the replica that can start on it first.
-            usable, with_room = sum(bit for _, bit in backlogs), min(backlogs)[1]
-            solvent = (each for each in self.queue.contenders(usable) if each.deficit > -_MOST_DEBT)
-            turn = next((each for each in solvent if self._is_under_share(each.tenant)), None)
-        if turn is None:
+        found = self._next_of_any_tenant(now) or self._next_of_a_quiet_tenant(now)
+        if found is None:
             return None
-        ticket = turn.select(usable, lambda ticket: self._lost_tokens(ticket, with_room))
+        tenant_queue, with_room, preferred = found
+        ticket = tenant_queue.select(with_room, lambda each: self._lost_tokens(each, preferred))
         self.queue.take(ticket, max(self._work_of(ticket.demand, ticket.eligible), _LEAST_CHARGE))
-        if self._should_wait_for_prefix(ticket, with_room, now):
+        if self._should_wait_for_prefix(ticket, preferred, now):
             return ticket, ticket.eligible
-        return ticket, ticket.eligible & with_room or ticket.eligible & usable
+        return ticket, (ticket.eligible & preferred) or (ticket.eligible & with_room)
 
-    def _should_wait_for_prefix(self, ticket: Ticket, with_room: int, now: float) -> bool:
+    def _next_of_any_tenant(self, now: float) -> _Opportunity | None:
+        with_room = self._room_for_anyone(now)
+        if with_room and (tenant_queue := self.queue.next_turn(with_room)):
+            return _Opportunity(tenant_queue, with_room, with_room)
+        return None
+
+    def _next_of_a_quiet_tenant(self, now: float) -> _Opportunity | None:
+        """A tenant under its share need not wait for a batch. It prefers the shortest backlog."""
+        if backlogs := self._room_for_quiet_tenants(now):
+            with_room = sum(bit for _, bit in backlogs)
+            for each in self.queue.contenders(with_room):
+                if each.deficit > -_MOST_DEBT and self._is_under_share(each.tenant):
+                    return _Opportunity(each, with_room, min(backlogs)[1])
+        return None
+
+    def _should_wait_for_prefix(self, ticket: Ticket, with_room: ReplicaSet, now: float) -> bool:
         """Whether its prefix is worth the wait at a replica that has no room."""
         lost = self._lost_tokens(ticket, with_room)
         if lost <= _NEGLIGIBLE_TOKENS:
@@ -110,21 +129,21 @@ class Admission:
         )
         return there - here < _PRICE_OF_A_MISS * lost / rates.prefill
 
-    def _lost_tokens(self, ticket: Ticket, with_room: int) -> int:
+    def _lost_tokens(self, ticket: Ticket, with_room: ReplicaSet) -> int:
         """The cached tokens that a request loses by keeping to these replicas."""
         if not ticket.demand.key or ticket.eligible & with_room in (0, ticket.eligible):
             return 0
         matches = self._pool.matches(ticket.demand, ticket.eligible)
         return matches[0][0] - next(held for held, group in matches if group & with_room)
 
-    def _work_of(self, demand: Demand, eligible: int) -> float:
+    def _work_of(self, demand: Demand, eligible: ReplicaSet) -> float:
         """The tokens that a request is expected to compute: the uncached ones, and answers."""
         answers = demand.sequences * self._pool.typical_answer
         if demand.key is None:
             return answers
         return demand.key.tokens - self._pool.matches(demand, eligible)[0][0] + answers
 
-    def _room_for_anyone(self, now: float) -> int:
+    def _room_for_anyone(self, now: float) -> ReplicaSet:
         """The replicas that any tenant may be sent to, as bits. This starts and ends batches."""
         room, pool = 0, self._pool
         backlogs = {each: each.backlog(pool.estimates.rates, now) for each in pool.serving.values()}

@@ -15,6 +15,7 @@ from stoker.scheduling.index import Reservation
 from stoker.scheduling.placement import Choice
 from stoker.scheduling.pool import Pool
 from stoker.scheduling.replica import Replica
+from stoker.scheduling.sharing import Sharing
 from stoker.wire.usage import Usage
 
 #: A first token is overdue after this many times the expected wait, plus these seconds. Sooner
@@ -60,13 +61,13 @@ class Lease:
     def close(self, now: float, usage: Usage | None = None) -> None:
         """The request has ended, in whatever way."""
         if not self.is_closed:
-            self._bookings.release(self, usage, now)
+            self._bookings.close(self, usage, now)
 
 
 class Bookings:
     """A pool's open leases."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, sharing: Sharing) -> None:
         #: Open sequences, in all and for each tenant that has any.
         self.sequences = 0
         self.by_tenant: dict[TenantShare, int] = {}
@@ -74,6 +75,7 @@ class Bookings:
         self.weights = 0.0
         self.commits = 0
         self._pool = pool
+        self._sharing = sharing
         #: A heap of the times by which prefills should have ended.
         self._deadlines: list[tuple[float, int, Lease]] = []
 
@@ -90,6 +92,7 @@ class Bookings:
             if depth := depth_of(choice.cached):
                 lease.last_use = pool.index.last_use(replica.bit, key.blocks[depth - 1])
             lease.reservation = pool.index.reserve(replica.bit, key, depth)
+            self._sharing.reserved(lease.reservation, replica.name)
             if turn:
                 lease.turn = turn
                 pool.conversations.begin(turn, replica, choice.most_cached, now)
@@ -124,7 +127,7 @@ class Bookings:
         pool.learn_reuse(lease.choice.cached, key.tokens)
         lease.starts_conversation = pool.popularity.observe(main_key.path(), main_key.tokens)
 
-    def release(self, lease: Lease, usage: Usage | None, now: float) -> None:
+    def close(self, lease: Lease, usage: Usage | None, now: float) -> None:
         lease.is_closed = True
         replica, demand = lease.replica, lease.demand
         _end_prefill(lease, None)
@@ -154,6 +157,7 @@ class Bookings:
     def _end_reservation(self, lease: Lease) -> None:
         if lease.reservation:
             self._pool.index.end_reservation(lease.reservation)
+            self._sharing.released(lease.reservation)
             lease.reservation = None
 
     def _count(self, tenant: TenantShare, sequences: int) -> None:

@@ -18,7 +18,7 @@ from stoker.prompts.blocks import Key
 from stoker.scheduling.conversations import Conversation, Turn
 from stoker.scheduling.pool import Pool
 from stoker.scheduling.queue import FairQueue, Ticket
-from stoker.scheduling.replica import Replica
+from stoker.scheduling.replica import Replica, ReplicaSet
 from stoker.scheduling.working_set import WorkingSet
 
 #: An agent's gap is under this part of the time to refill the cache, and under these seconds.
@@ -111,7 +111,7 @@ class Pacer:
             self._pool_version, self._may_have_room = self._pool.version, True
             self._sets = {r: each for r, each in self._sets.items() if self._pool.has(r)}
 
-    def room_for(self, turn: Turn, eligible: int, now: float) -> int:
+    def room_for(self, turn: Turn, eligible: ReplicaSet, now: float) -> ReplicaSet:
         """The eligible replicas that this turn may go to now, as bits. If none, `hold` it."""
         pool, conversation, key = self._pool, turn.conversation, turn.key
         last = conversation.replica
@@ -172,7 +172,7 @@ class Pacer:
             if (ticket := heapq.heappop(self._hold_ends)[2]).is_waiting:
                 yield ticket
 
-    def roomiest(self, ticket: Ticket, among: int) -> tuple[Replica | None, float]:
+    def roomiest(self, ticket: Ticket, among: ReplicaSet) -> tuple[Replica | None, float]:
         """The best replica for a held turn, and the room that it would have left."""
         assert ticket.turn
         rooms = list(self._rooms(ticket.turn, among))
@@ -182,7 +182,7 @@ class Pacer:
                 return replica, room
         return max(rooms, key=lambda pair: pair[1], default=(None, 0))
 
-    def _rooms(self, turn: Turn, among: int) -> Iterator[tuple[Replica, float]]:
+    def _rooms(self, turn: Turn, among: ReplicaSet) -> Iterator[tuple[Replica, float]]:
         """Each replica, with the room that it would have left after taking this turn."""
         key, tenant = turn.key, turn.conversation.tenant
         for replica in self._pool.serving.values():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from stoker.prompts.blocks import Key, depth_of
-from stoker.scheduling.conversations import Conversation, Conversations, ConversationState
+from stoker.scheduling.conversations import Conversation, Conversations
 from stoker.scheduling.demand import Demand
 from stoker.scheduling.homes import hash_point
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS, CacheIndex
@@ -131,9 +131,6 @@ class Pool:
         for name, (in_flight, queued_tokens) in loads.items():
             if replica := self.replicas.get(name):
                 replica.set_peer_load(in_flight, queued_tokens, now)
-
-    def take_peer_conversation(self, state: ConversationState, now: float) -> None:
-        self.conversations.take_state(state, self.replicas.get(state.replica), now)
 
     def take_copy(self, name: str, key: Key, conversation_id: int | None, now: float) -> None:
         """A router has prefilled this there. With an id, it is that conversation's prompt."""

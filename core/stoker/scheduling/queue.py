@@ -8,6 +8,7 @@ from itertools import islice, takewhile
 
 from stoker.scheduling.conversations import Turn
 from stoker.scheduling.demand import Demand, TenantShare
+from stoker.scheduling.replica import ReplicaSet
 
 #: The tokens that a tenant of weight 1 earns in a round. Smaller interleaves tenants more finely.
 _QUANTUM_TOKENS = 256
@@ -23,7 +24,7 @@ class Ticket:
     demand: Demand
     since: float
     #: The replicas that it could go to, as bits.
-    eligible: int
+    eligible: ReplicaSet
     turn: Turn | None = None
     #: Whether it has waited for room in a cache, and not only for a replica's attention.
     was_held: bool = False
@@ -53,12 +54,12 @@ class TenantQueue:
     def quantum(self) -> float:
         return _QUANTUM_TOKENS * self.tenant.weight
 
-    def ready(self, with_room: int) -> Iterator[Ticket]:
+    def ready(self, with_room: ReplicaSet) -> Iterator[Ticket]:
         """The tickets near its head that one of these replicas can take."""
         near = islice(self.tickets, _MOST_SCANNED)
         return islice((ticket for ticket in near if ticket.eligible & with_room), LOOKAHEAD)
 
-    def select(self, with_room: int, lost_tokens: Callable[[Ticket], int]) -> Ticket:
+    def select(self, with_room: ReplicaSet, lost_tokens: Callable[[Ticket], int]) -> Ticket:
         """The first ticket that loses the fewest cached tokens by going now."""
         best, least = next(self.ready(with_room)), math.inf
         if best.passed_over >= LOOKAHEAD:
@@ -123,13 +124,13 @@ class FairQueue:
             self._queues.move_to_end(queue.tenant)
         self.discard(ticket)
 
-    def contenders(self, with_room: int) -> list[TenantQueue]:
+    def contenders(self, with_room: ReplicaSet) -> list[TenantQueue]:
         """The queues of the highest class that has a ticket ready, in the order of their turns."""
         queues = [queue for queue in self.tenant_queues() if any(queue.ready(with_room))]
         top = max((queue.tenant.priority for queue in queues), default=0)
         return [queue for queue in queues if queue.tenant.priority == top]
 
-    def next_turn(self, with_room: int) -> TenantQueue | None:
+    def next_turn(self, with_room: ReplicaSet) -> TenantQueue | None:
         queues = self.contenders(with_room)
         if queues and all(queue.deficit <= 0 for queue in queues):
             # Rounds in which nobody could afford anything are played all at once.

@@ -7,6 +7,9 @@ from stoker.scheduling.speeds import UNLIMITED, Meter, Rates, slots_in_memory
 from stoker.scheduling.traits import Traits
 from stoker.wire.reports import RankLoad
 
+#: A set of replicas, with one bit for each. `&` and `|` are far cheaper than on real sets.
+ReplicaSet = int
+
 
 class Capabilities(NamedTuple):
     """The facts that filters read. Replicas of one model may differ in each of them."""
@@ -29,8 +32,8 @@ class Replica:
     name: str
     #: Its place in the consistent hash.
     hash_point: int
-    #: A set of replicas is an int with one bit for each.
-    bit: int
+    #: The set that holds only this replica.
+    bit: ReplicaSet
     capabilities: Capabilities = Capabilities()  # noqa: RUF009
     traits: Traits = Traits()  # noqa: RUF009
     is_serving: bool = True

@@ -4,7 +4,7 @@ The proxy and the virtual-time benchmark both drive it. Neither decides anything
 """
 
 import math
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from stoker.scheduling import names
@@ -17,6 +17,8 @@ from stoker.scheduling.pacing import Pacer
 from stoker.scheduling.placement import Policy, choose, eligible_replicas
 from stoker.scheduling.pool import Pool
 from stoker.scheduling.queue import FairQueue, Ticket
+from stoker.scheduling.replica import ReplicaSet
+from stoker.scheduling.sharing import PoolUpdate, Sharing
 
 #: While tickets wait, call `poll` this often: room also comes with time alone.
 POLL_SECONDS = 0.005
@@ -43,7 +45,8 @@ class _Model:
     def __init__(self, name: str, options: Options) -> None:
         self.name = name
         self.pool = Pool(options.max_index_blocks)
-        self.bookings = Bookings(self.pool)
+        self.sharing = Sharing(self.pool)
+        self.bookings = Bookings(self.pool, self.sharing)
         self.admission = Admission(self.pool, self.bookings)
         self.pacer = Pacer(self.pool, options.queue_timeout)
         self.queue, self.held = self.admission.queue, self.pacer.held
@@ -83,7 +86,17 @@ class Scheduler:
     def tick(self, name: str, now: float) -> None:
         """Call after each round of reports."""
         self._models[name].advance(now)
+        self._models[name].sharing.expire(now)
         self.pools[name].update_estimates()
+
+    def take_own_updates(self) -> dict[str, PoolUpdate]:
+        """What the other routers have not been told yet, by model."""
+        updates = ((name, model.sharing.take_own_update()) for name, model in self._models.items())
+        return {name: update for name, update in updates if update}
+
+    def apply_peer_updates(self, updates: Mapping[str, PoolUpdate], now: float) -> None:
+        for name in updates.keys() & self._models.keys():
+            self._models[name].sharing.apply_peer_update(updates[name], now)
 
     def pacer_of(self, name: str) -> Pacer:
         return self._models[name].pacer
@@ -134,7 +147,7 @@ class Scheduler:
                 for ticket, replica in model.pacer.release(now):
                     ticket.eligible = replica.bit
                     model.queue.add(ticket)
-                while released := model.admission.release(now):
+                while released := model.admission.next_ticket(now):
                     decisions.append(self._redeem(model, *released, now))
                 decisions += [self._end_hold(model, each, now) for each in model.pacer.overdue(now)]
                 decisions += self._shed_overdue(model, now)
@@ -145,8 +158,8 @@ class Scheduler:
         model: _Model,
         demand: Demand,
         turn: Turn | None,
-        eligible: int,
-        with_room: int,
+        eligible: ReplicaSet,
+        with_room: ReplicaSet,
         now: float,
     ) -> Lease:
         headroom, commits = model.admission.leaves_headroom(demand.tenant), model.bookings.commits
@@ -154,7 +167,7 @@ class Scheduler:
         choice = choose(model.pool, demand, policy, eligible, with_room, headroom, commits)
         return model.bookings.commit(demand, choice, turn, now)
 
-    def _redeem(self, model: _Model, ticket: Ticket, with_room: int, now: float) -> Decision:
+    def _redeem(self, model: _Model, ticket: Ticket, with_room: ReplicaSet, now: float) -> Decision:
         model.discard(ticket)
         eligible = eligible_replicas(model.pool, ticket.demand)
         return ticket, self._grant(model, ticket.demand, ticket.turn, eligible, with_room, now)

@@ -1,4 +1,7 @@
-"""One try of a request on one replica: what has come back so far, and where it goes."""
+"""One response from a replica, as it is being read.
+
+Once a stream has a `sink`, its events go from the socket's callback straight to the client.
+"""
 
 import asyncio
 import re
@@ -17,6 +20,8 @@ _MAX_HELD_BYTES = 256 * 2**20
 _UNCOUNTED_BYTES = 16 * 1024
 # On Responses, the engine's own failures come as a 400 whose message begins with their status.
 _TRUE_STATUS = re.compile(rb'"message": ?"(5\d\d): ')
+#: The outcome of a response that has not ended, which at the close means that its client left.
+CLIENT_LEFT = 499
 
 
 class SilenceError(UpstreamError):
@@ -69,7 +74,7 @@ class Exchange:
             return 504 if isinstance(self.error, SilenceError) else 502
         if self.status == 400 and self._shape is Shape.RESPONSES and self.ended:
             return int(said[1]) if (said := _TRUE_STATUS.search(self.held()[:64])) else 400
-        return self.status if self.ended else 499
+        return self.status if self.ended else CLIENT_LEFT
 
     @property
     def is_answered(self) -> bool:
@@ -96,7 +101,7 @@ class Exchange:
         return held.getvalue()
 
     async def changed(self) -> None:
-        """Returns at the first output, and at the end."""
+        """Wait for the first output or, if that has come, for the end."""
         self._waiter = asyncio.get_running_loop().create_future()
         await self._waiter
 

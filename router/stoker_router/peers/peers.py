@@ -51,6 +51,7 @@ class Peers:
     """This router's end of the channel between routers."""
 
     def __init__(self, redis: Redis, scheduler: Scheduler, fleet: Fleet, tenants: Tenants) -> None:
+        self._scheduler = scheduler
         self._pools = scheduler.pools
         self._tenants = tenants
         self._redis = redis
@@ -144,10 +145,8 @@ class Peers:
         else:
             loads = {replica: load for replica, load in loads.items() if sent.get(replica) != load}
         placed, self._unsent = self._unsent, []
-        spent = self._tenants.take_spending()
-        changes = {model: pool.conversations.take_changes() for model, pool in self._pools.items()}
-        conversations = {model: states for model, states in changes.items() if states}
-        return LoadUpdate(self._name, placed, loads, is_heartbeat, spent, conversations)
+        spent, pools = self._tenants.take_spending(), self._scheduler.take_own_updates()
+        return LoadUpdate(self._name, placed, loads, is_heartbeat, spent, pools)
 
     async def _hear(self, data: bytes) -> None:
         try:
@@ -180,9 +179,7 @@ class Peers:
         peer.loads = update.loads if update.is_heartbeat else peer.loads | update.loads
         self._sum_loads(touched)
         self._tenants.hear_of_spending(update.spent)
-        for name in update.conversations.keys() & self._pools.keys():
-            for state in update.conversations[name]:
-                self._pools[name].take_peer_conversation(state, peer.heard_at)
+        self._scheduler.apply_peer_updates(update.pools, peer.heard_at)
         for (name, replica), key in update.placed:
             if (model := self._fleet.models.get(name)) and key.path():
                 model.pool.take_peer_placement(replica, key)

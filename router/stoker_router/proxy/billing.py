@@ -3,6 +3,7 @@
 from time import monotonic
 
 from stoker.wire.usage import Usage
+from stoker_router.http.exchange import CLIENT_LEFT
 from stoker_router.proxy.attempt import Attempt
 from stoker_router.proxy.call import Call
 
@@ -24,12 +25,12 @@ def advance_charge(call: Call) -> int:
 def final_charge(attempt: Attempt, usage: Usage | None) -> int:
     """Where the engine has not said, the time that the request ran stands in."""
     call, outcome = attempt.call, attempt.exchange.outcome
-    if usage and outcome != 499:
+    if usage and outcome != CLIENT_LEFT:
         return usage.prompt + usage.answer
     if outcome == 200:  # such as a response that is made in the background
         return call.prompt_tokens + call.sequences * (call.answer_limit or _UNKNOWN_ANSWER_TOKENS)
-    if outcome != 499:
-        return 0
+    if outcome != CLIENT_LEFT:
+        return 0  # a tenant does not pay for the fleet's failures, even in mid-answer
     rates, lease = call.model.pool.estimates.rates, attempt.lease
     step = rates.base + rates.step * (lease.replica.in_flight + 1)
     written = int((monotonic() - (attempt.first_token_at or lease.granted_at)) / step)

@@ -15,8 +15,8 @@ from stoker_router.proxy.attempt import Attempt
 from stoker_router.proxy.call import Call
 from stoker_router.proxy.grammars import Grammars
 from stoker_router.proxy.history import CallHistory
-from stoker_router.proxy.leases import Leases
 from stoker_router.proxy.retries import Retries, is_retryable
+from stoker_router.proxy.scheduling import AsyncScheduler
 
 
 class Listener(Protocol):
@@ -32,14 +32,14 @@ class Dispatcher:
     def __init__(
         self,
         fleet: Fleet,
-        leases: Leases,
+        scheduler: AsyncScheduler,
         retries: Retries,
         peers: Peers | None,
         grammars: Grammars,
         listener: Listener,
     ) -> None:
         self._fleet = fleet
-        self._leases = leases
+        self._scheduler = scheduler
         self._retries = retries
         self._peers = peers
         self._grammars = grammars
@@ -56,12 +56,13 @@ class Dispatcher:
         """Like `open`, for the rest of a stream. It has had its turn, so it does not queue."""
         if rest.grammar:
             await self._grammars.judge_broken_stream(rest.grammar, failed)
-        if not await self._retries.allow(failed):
+        if not await self._retries.count_failure(failed):
             return None
         following = await self._next_attempt(failed, rest)
         return following and await self._send_with_retries(following)
 
     def close(self, attempt: Attempt, retried: bool = False) -> None:
+        """End an attempt, settle its tenant's charge, and tell those who wait or watch."""
         if attempt.lease.is_closed:
             return
         usage, call = attempt.end(), attempt.call
@@ -74,7 +75,7 @@ class Dispatcher:
         self._listener.closed(attempt, usage, retried)
 
     async def _first_attempt(self, call: Call) -> Attempt:
-        self._retries.earn()
+        self._retries.add_to_budget()
         history = CallHistory()
         if call.tenant.tokens and call.api.computes:
             call.tenant.charge_in_advance(tokens := billing.advance_charge(call))
@@ -108,7 +109,7 @@ class Dispatcher:
         if call.grammar:
             last_resort += self._grammars.failed_on(call.grammar, call.model)
         demand = call.demand(is_first_try, history.unfit + history.refused_by, last_resort)
-        result = await self._leases.acquire(demand, call.tenant.metrics)
+        result = await self._scheduler.acquire(demand, call.tenant.metrics)
         # Its grammar may have killed replicas while it waited.
         if call.grammar and (refusal := self._grammars.refusal(call.grammar)):
             if isinstance(result, Lease):
@@ -149,14 +150,14 @@ class Dispatcher:
         call, error = failed.call, failed.exchange.error
         if isinstance(error, ShortageError):
             raise RouterError(503, "router_overloaded", str(error))
-        if await self._retries.rule_out(failed):
+        if await self._retries.note_if_unfit(failed):
             return not call.pinned
         may_retry = failed.exchange.ended and is_retryable(failed.exchange)
         if call.grammar:
             may_retry = await self._grammars.judge_failure(call.grammar, failed, may_retry)
-        return may_retry and not call.pinned and await self._retries.allow(failed)
+        return may_retry and not call.pinned and await self._retries.count_failure(failed)
 
     def _load_changed(self) -> None:
         if self._peers:
             self._peers.load_changed()
-        self._leases.poll()
+        self._scheduler.poll()

@@ -12,6 +12,7 @@ class CallHistory:
     charged_tokens: int = 0
     #: Replicas that could not have served it: unreachable, without the route, or too small.
     unfit: list[str] = field(default_factory=list)
-    #: Replicas that answered with an error, and those that its connection was lost to.
+    #: Replicas that answered with an error.
     refused_by: list[str] = field(default_factory=list)
+    #: Replicas that its connection was lost to.
     lost_on: list[Endpoint] = field(default_factory=list)

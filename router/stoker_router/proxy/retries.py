@@ -30,11 +30,11 @@ class Retries:
         self._most = most
         self._budget = _BUDGET_BURST
 
-    def earn(self) -> None:
+    def add_to_budget(self) -> None:
         """Call once for each new request."""
         self._budget = min(self._budget + _BUDGET_SHARE, _BUDGET_BURST)
 
-    async def rule_out(self, failed: Attempt) -> bool:
+    async def note_if_unfit(self, failed: Attempt) -> bool:
         """Whether the replica could not have served the call at all. Such a try is not counted."""
         exchange, replica = failed.exchange, failed.lease.replica
         monitor = self._fleet.monitor_of(failed.endpoint.worker)
@@ -55,8 +55,8 @@ class Retries:
         failed.history.unfit += unfit
         return bool(unfit)
 
-    async def allow(self, failed: Attempt) -> bool:
-        """Count a failure, and say whether the call may be tried again."""
+    async def count_failure(self, failed: Attempt) -> bool:
+        """Returns whether the call may be tried again."""
         if isinstance(failed.exchange.error, AnswerTooLargeError):
             return False
         history, is_lost = failed.history, failed.exchange.error is not None

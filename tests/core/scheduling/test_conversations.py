@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from stoker.scheduling.conversations import ConversationState
+from stoker.scheduling.sharing import PoolUpdate
 from stoker.wire.usage import Usage
 from tests.core.scheduling.support import QUIET, Harness, key
 
@@ -76,9 +76,9 @@ def test_a_conversation_goes_on_at_another_router():
     one, other = Harness(), Harness()
     one.pool.routers = 2
     first = say(one, chat(1, (5, 500)))
-    sent = msgspec.msgpack.encode(one.pool.conversations.take_changes())
-    (state,) = msgspec.msgpack.decode(sent, type=list[ConversationState])
-    other.pool.take_peer_conversation(state, other.now)
+    sent = msgspec.msgpack.encode(one.scheduler.take_own_updates())
+    updates = msgspec.msgpack.decode(sent, type=dict[str, PoolUpdate])
+    other.scheduler.apply_peer_updates(updates, other.now)
     second = say(other, chat(1, (5, 900)))
-    other.pool.take_peer_conversation(state, other.now)  # late, and out of date
+    other.scheduler.apply_peer_updates(updates, other.now)  # late, and out of date
     assert (second.id, second.turns, second.gap, second.key.tokens) == (first.id, 2, 0.5, 3920)

@@ -30,12 +30,14 @@ async def test_routers_share_placements_and_load(pair, keyer):
     for replica in replicas:
         replica.faults.pause_after = 0
     request = asyncio.create_task(one.post(body := chat(text(1, 300), stream=True)))
-    (seen,) = await until(lambda: [r for r in other.pool.replicas.values() if r.in_flight])
-    assert seen.in_flight == 1 and seen.queued_tokens > 300
-    assert not holder(other, keyer, body)  # it may still be refused
+    (name,) = await until(lambda: holder(other, keyer, body))
+    seen = other.pool.replicas[name]
+    await until(lambda: seen.in_flight == 1 and seen.queued_tokens > 300)
+    assert not len(other.pool.index)  # its blocks are only reserved, as it may still be refused
     for replica in replicas:
         replica.resume()
-    assert [(await request).replica] == await until(lambda: holder(other, keyer, body))
+    assert (await request).replica == name
+    await until(lambda: len(other.pool.index))
     await until(lambda: (seen.in_flight, seen.queued_tokens) == (0, 0))
 
 

@@ -11,7 +11,7 @@ from stoker.scheduling.scheduler import POLL_SECONDS, Scheduler
 from stoker_router.metrics import Metrics, TenantMetrics
 
 
-class Leases:
+class AsyncScheduler:
     """Gives the scheduler the time, and wakes the requests that it has decided on."""
 
     def __init__(self, scheduler: Scheduler, metrics: Metrics) -> None:

@@ -1,0 +1,45 @@
+import pytest
+
+from tests.core.scheduling.support import Harness, key
+
+PROMPT = key((1, 4096))
+
+
+@pytest.fixture
+def routers():
+    one, other = Harness(), Harness()
+    one.pool.routers = 2
+    return one, other
+
+
+def tell(one, other):
+    other.scheduler.apply_peer_updates(one.scheduler.take_own_updates(), other.now)
+
+
+def test_a_request_follows_one_that_another_router_has_just_sent(routers):
+    one, other = routers
+    one.send(PROMPT, on="c")
+    tell(one, other)
+    assert other.serve(key((1, 4096), (2, 100))) == "c"
+
+
+def test_a_refused_request_leaves_no_trace_on_other_routers(routers):
+    one, other = routers
+    lease = one.send(PROMPT, on="c")
+    tell(one, other)
+    lease.close(0)
+    tell(one, other)
+    assert other.held(PROMPT, "c") == 0
+    one.send(PROMPT).close(0)
+    assert one.scheduler.take_own_updates() == {}
+
+
+def test_the_reservations_of_a_router_that_has_died_expire(routers):
+    one, other = routers
+    one.send(PROMPT, on="c")
+    tell(one, other)
+    held = []
+    for now in (59, 61):
+        other.scheduler.tick("m", now)
+        held.append(other.held(PROMPT, "c"))
+    assert held == [4096, 0]
