@@ -85,6 +85,13 @@ def test_tokenize_prints_ids_however_the_file_was_saved(
     assert others == [[unpack(model_files.encoder.encode(letter)) for letter in "ab"], [5, 6]]
 
 
+def test_an_empty_chat_template_is_refused(tmp_path, tokenizer_dir, capsys):
+    (file := tmp_path / "chat.jinja").touch()
+    flags = "--tokenizer-path", str(tokenizer_dir), "--chat-template", str(file)
+    assert run(["tokenize", *flags, "-"]) == 2
+    assert "chat.jinja: the chat template is empty" in capsys.readouterr().err
+
+
 def test_tokenize_names_the_line_at_fault(tmp_path, tokenizer_dir, capsys):
     (file := tmp_path / "log").write_text('{"prompt": "a"}\n\n{"messages": [{}]}\n')
     assert run(["tokenize", "--tokenizer-path", str(tokenizer_dir), str(file)]) == 2

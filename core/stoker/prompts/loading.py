@@ -49,6 +49,8 @@ class ModelFiles:
         if template_file is not None:
             # The engine makes the same two changes to a template that it is given by flag.
             source: str | None = read_text(template_file).strip("\n").replace("\\n", "\n")
+            if not source:
+                raise StokerError(f"{template_file}: the chat template is empty")
         else:
             first = next(iter(self.templates.values()), None)
             source = self.templates.get(dialect.template_name or "", first)

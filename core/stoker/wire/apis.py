@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+import msgspec
+
 from stoker.errors import StokerError
 
 
@@ -123,4 +125,10 @@ def answer_limit(shape: Shape, body: dict[str, Any]) -> int | None:
             or body.get("max_output_tokens")
             or body.get("max_tokens")
         )
-    return limit if isinstance(limit, int) and 0 <= limit < 2**31 else None
+    if limit is None:
+        return None
+    try:
+        tokens = msgspec.convert(limit, int, strict=False)  # the engine takes 12.0 and "12" too
+    except msgspec.ValidationError:
+        return None
+    return tokens if 0 <= tokens < 2**31 else None

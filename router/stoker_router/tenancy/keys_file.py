@@ -41,6 +41,7 @@ class Entry(BaseModel):
     @field_validator("models")
     @classmethod
     def _are_names(cls, models: list[str] | None) -> list[str] | None:
+        models = models and [name.strip() for name in models]
         if models is None or "*" in models or [name.lower() for name in models] == ["all"]:
             return None
         if any(re.search("[*,]", name) or UNFILLED.fullmatch(name[:100]) for name in models):
@@ -59,7 +60,7 @@ def read(path: Path) -> str:
 def parse(text: str) -> Keys:
     # YAML has no use for tabs, and JSON is often indented with them.
     if not yaml_text.opens_a_collection(text := text.expandtabs(2)):
-        return dict.fromkeys(digests_in(text), (None, Entry(keys=[])))
+        return _listed_keys(text)
     found: Keys = {}
     for name_node, node in _tenants(text):
         if not _NAME.fullmatch(name := name_node.value):
@@ -73,6 +74,16 @@ def parse(text: str) -> Keys:
             if owner != name:
                 raise error_at(key, f"the tenants {owner} and {name} have the same key")
     return found
+
+
+def _listed_keys(text: str) -> Keys:
+    try:
+        return dict.fromkeys(digests_in(text), (None, Entry(keys=[])))
+    except StokerError as error:
+        if "tenants" not in text:
+            raise
+        hint = "it was read as a list of keys, since it does not begin as YAML or JSON does"
+        raise StokerError(f"{error}; {hint}") from None
 
 
 def _tenants(text: str) -> list[tuple[Node, Node]]:

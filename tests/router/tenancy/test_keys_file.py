@@ -111,6 +111,7 @@ def test_all_models_can_be_allowed_in_so_many_words(models):
         ("api_key", "line 1: this is a header"),
         ("SECRET-1\napi_key\nSECRET-2", "line 2: this is a header"),
         ("SECRET and more", "line 1: a key must be"),
+        ('// Ours\n{\n"tenants": {}}', "line 2: .*does not begin as YAML or JSON"),
         ("- SECRET", "line 1: expected `tenants:`"),
         ("SECRET: search", "line 1: expected `tenants:`"),
         ("tenant:\n  a: {keys: [SECRET]}", "line 1: .* the unknown field 'tenant'"),
@@ -138,3 +139,7 @@ def test_a_bad_keys_file_is_refused_with_its_cause_and_without_its_keys(content,
     with pytest.raises(StokerError, match=cause) as refusal:
         parse(content)
     assert "SECRET" not in str(refusal.value).upper()
+
+
+def test_spaces_around_a_models_name_are_no_part_of_it():
+    assert tenant('models: [" smol "]').models == ["smol"]
