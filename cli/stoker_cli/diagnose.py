@@ -33,7 +33,8 @@ def register(add: Callable[..., Parser]) -> None:
     explain = add("explain", help=about, description=f"S{about[1:]}.")
     explain.command(lazy("stoker_cli.explain", "run"))
     flag = explain.add_argument
-    flag("first", type=Path, metavar="A.json|LOG.jsonl", help="a request body, or one on each line")
+    about_log = "a request body, or one on each line; compressed or not, up to 128 MiB a line"
+    flag("first", type=Path, metavar="A.json|LOG.jsonl", help=about_log)
     flag("second", type=Path, nargs="?", metavar="B.json", help="the request to compare it with")
     flag(
         "--tokenizer-path", metavar="PATH", help="folder or Hub id; without it, tokens are guessed"
