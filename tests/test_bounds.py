@@ -82,7 +82,9 @@ class Product:
             with HTTPResponse(connection) as response:
                 response.begin()
                 text = response.read(2000).decode()
-        rise = (after - earlier for after, earlier in zip(self._used(processes), before, strict=True))
+        rise = (
+            after - earlier for after, earlier in zip(self._used(processes), before, strict=True)
+        )
         return Outcome(response.status, text, *rise)
 
     def chat(self, body, head=""):
@@ -220,6 +222,9 @@ LIMITS = [
           SERVED, (431, ""), 16),
     Limit("schema size", ("schemas", "| Size | 1 MiB"), MIB,
           lambda p, n: p.push(json.dumps({"description": "x" * (n - 19)})),
+          STORED, (413, ""), 32),
+    Limit("chunked schema", ("schemas", "| Size | 1 MiB"), MIB,
+          lambda p, n: p.post(p.admin, "/v1/schemas/chunked", padded(n - 9, '{"description": "')),
           STORED, (413, ""), 32),
     Limit("schema size in properties", ("schemas", "| Size | 1 MiB"), MIB,
           lambda p, n: p.push(wide_schema(n)),

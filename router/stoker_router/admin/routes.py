@@ -105,13 +105,21 @@ class Admin:
     async def _registry_route(self, request: web.Request) -> web.Response:
         path = request.match_info["path"]
         try:
-            if path != "import":
-                self._registry.check_size(request.content_length or 0)
-            body = await request.read()
+            is_import = (request.method, path) == ("POST", "import")
+            body = await (request.read() if is_import else self._read_schema(request))
             status, body = await answer(self._registry, request.method, path, request.query, body)
         except RegistryError as error:
             raise RouterError.of(error) from None
         return web.Response(status=status, body=body, content_type="application/json")
+
+    async def _read_schema(self, request: web.Request) -> bytes:
+        """A chunked body states no length, so it is counted as it comes."""
+        self._registry.check_size(request.content_length or 0)
+        body = bytearray()
+        async for piece in request.content.iter_any():
+            body += piece
+            self._registry.check_size(len(body))
+        return bytes(body)
 
     def _authorize(self, request: web.Request) -> None:
         if token := self._settings.admin_token:
