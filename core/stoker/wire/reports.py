@@ -44,6 +44,7 @@ class ServerInfo(msgspec.Struct, frozen=True):
     version: str = ""
     dp_size: int = 1
     attn_dp_size: int = 1
+    nnodes: int = 1
     page_size: int | None = None
     max_total_num_tokens: int | None = None
     max_req_input_len: int | None = None
@@ -71,6 +72,10 @@ class ServerInfo(msgspec.Struct, frozen=True):
     def ranks(self) -> int:
         """`--enable-dp-attention` moves the count from the first field to the second."""
         return self.dp_size * self.attn_dp_size
+
+    def node_of(self, rank: int) -> int:
+        """The node that publishes this rank's KV events: its own in the first pipeline stage."""
+        return rank * max(self.nnodes // self.pp_size, 1) // self.ranks
 
     def replicas(self, worker: str) -> dict[str, int | None]:
         """A replica is one cache: its name, and its rank if the worker has several."""

@@ -52,3 +52,8 @@ class Discovery:
             monitor.worker.is_leaving = pods[name].is_leaving
             monitor.worker.group = pods[name].metadata.labels.get("stoker.dev/pool", "")
             monitor.set_pod_ready(name in serving)
+        # A LeaderWorkerSet names the pod on node N after its leader: LEADER-N.
+        for pod in self.pods.items.values():
+            leader, _, node = pod.name.rpartition("-")
+            if pod.is_follower and pod.status.ip and leader in fleet.monitors and node.isdecimal():
+                fleet.monitors[leader].worker.node_hosts[int(node)] = pod.status.ip

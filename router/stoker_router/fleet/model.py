@@ -99,11 +99,10 @@ class Model:
             joined.append(endpoint)
             for warmed in self._warmed.of(name, monotonic()):
                 self.note_warmed(endpoint, warmed)
-            if info.kv_events:
+            # With no address for a rank's node, its evictions are estimated as without events.
+            if info.kv_events and (host := worker.node_hosts.get(info.node_of(rank or 0))):
                 endpoint.mirror = CacheMirror(self.pool.index, replica, self.name)
-                follower = KvFollower(
-                    worker.upstream.host, info.kv_events, rank or 0, endpoint.mirror, metrics
-                )
+                follower = KvFollower(host, info.kv_events, rank or 0, endpoint.mirror, metrics)
                 endpoint.follower = self._tasks.supervise(follower.run)
         self._recount()
         return joined

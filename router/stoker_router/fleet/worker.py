@@ -66,6 +66,8 @@ class Worker(EngineClient):
         self.is_leaving = False
         #: The workload that it belongs to, which is scaled as one.
         self.group = ""
+        #: Its address on each node, by the node's rank. Only discovery knows any but the first.
+        self.node_hosts = {0: self.upstream.host}
         self._aborts: set[asyncio.Task[None]] = set()
 
     @property
