@@ -605,6 +605,10 @@ spec:
               name: stoker
         - name: HOME
           value: /tmp
+        - name: STOKER_POD
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
         - name: USER
           value: sglang
         - name: SGLANG_HEALTH_CHECK_TIMEOUT
@@ -613,8 +617,40 @@ spec:
         imagePullPolicy: IfNotPresent
         lifecycle:
           preStop:
-            sleep:
-              seconds: 3
+            exec:
+              command:
+              - python3
+              - -c
+              - |
+                """An engine's preStop hook: keep it running until the routers have moved its conversations.
+                It takes the routers' admin URL and the most seconds to wait, and needs only Python.
+                """
+                import json
+                import os
+                import sys
+                import time
+                import urllib.request
+                #: Routers see the deletion meanwhile. If none has spoken of a drain for this long, none will.
+                PATIENCE = 3
+                def ask(url):
+                    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+                    try:
+                        with opener.open(url, timeout=2) as answer:
+                            return json.load(answer)["state"]
+                    except (OSError, ValueError, KeyError):
+                        return None
+                def wait(url, seconds):
+                    began = heard_at = time.monotonic()
+                    while time.monotonic() < min(began + seconds, heard_at + PATIENCE):
+                        state = ask(url)
+                        if state == "drained":
+                            return
+                        if state == "draining":
+                            heard_at = time.monotonic()
+                        time.sleep(0.25)
+                wait(f"{sys.argv[1]}/drain?worker={os.environ['STOKER_POD']}", float(sys.argv[2]))
+              - http://stoker-admin:29000
+              - "120"
         livenessProbe:
           failureThreshold: 2
           httpGet:

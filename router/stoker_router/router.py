@@ -25,6 +25,7 @@ from stoker_router.admin.status import status_of
 from stoker_router.api.routes import ClientRoutes
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.keyers import Keyers
+from stoker_router.handoff.handoff import Handoff
 from stoker_router.intake.constraints import Constraints
 from stoker_router.intake.reader import Intake
 from stoker_router.metrics import Metrics
@@ -69,7 +70,12 @@ class Router:
         self._learner = None
         if self._redis and settings.learn:
             self._learner = Learner(HotStore(self._redis), settings)
-        self._observer = Observer(settings, self.metrics, self._learner, self._tasks)
+        self.handoff = Handoff(
+            settings, scheduler, self.fleet, self.peers, self.metrics, self._tasks
+        )
+        self._observer = Observer(
+            settings, self.metrics, self._learner, self.handoff.kept, self._tasks
+        )
         async_scheduler = AsyncScheduler(scheduler, self.metrics)
         retries = Retries(self.fleet, settings.retry_max_retries)
         dispatcher = Dispatcher(
@@ -90,7 +96,15 @@ class Router:
             constraints,
         ).server
         self._admin = Admin(
-            settings, self.metrics, self._is_ready, registry, grammars, self._status, self._checkup
+            settings,
+            self.metrics,
+            self._is_ready,
+            registry,
+            grammars,
+            self._status,
+            self._checkup,
+            self.fleet,
+            self.handoff,
         )
         self.metrics.registry_up.set_function(lambda: registry.copy.problem is None)
         self.metrics.quarantined.set_function(lambda: len(quarantined(registry)))
@@ -110,6 +124,7 @@ class Router:
             parts.push_async_callback(self.registry.close)
             parts.push_async_callback(self._tasks.stop)
             self._tasks.supervise(self.registry.copy.follow)
+            self._tasks.supervise(self.handoff.run)
             self._tasks.supervise(partial(measure_lag, self.metrics.loop_lag))
             if self.settings.keys_file:
                 self._tasks.supervise(self._tenants.follow_file)

@@ -134,6 +134,33 @@ async def check_dashboards(scraper, client, namespace):
     assert await query(scraper, 'sum(stoker_token_checks_total{result="different"})') == [0]
 
 
+async def chat_through_a_rollout(client, space, name):
+    """Of the two pods, only the one that is named is replaced, to save minutes."""
+    for number in range(30):
+        body = chat(text(f"chat {number}", 300), max_tokens=1)
+        if (reply := await client.post(body)).replica == name:
+            break
+    replicas, uid = [reply.replica], (await space.get("pod", name))["metadata"]["uid"]
+
+    async def turn():
+        nonlocal reply
+        history = reply.json["usage"]["prompt_tokens"]
+        body["messages"] += [{"role": "assistant", "content": "yes"}, *chat("and?")["messages"]]
+        reply = await client.post(body)
+        assert reply.cached >= history - 8
+        replicas.append(reply.replica)
+        await asyncio.sleep(1)
+        return (await space.get("pod", name)).get("metadata", {}).get("uid") not in (uid, None)
+
+    await turn()
+    only_the_last = {"spec": {"updateStrategy": {"rollingUpdate": {"partition": 1}}}}
+    await space.kubectl("patch", "statefulset", POOL, "-p", json.dumps(only_the_last))
+    await space.kubectl("rollout", "restart", f"statefulset/{POOL}")
+    await soon(turn, 120)
+    await turn()
+    assert replicas[0] == name != replicas[-1]
+
+
 # One test, since an install takes minutes.
 async def test_a_replaced_pod_serves_only_once_it_is_warm_and_the_dashboards_show_it(
     bed, space, release, ingress, scraper
@@ -167,7 +194,7 @@ async def test_a_replaced_pod_serves_only_once_it_is_warm_and_the_dashboards_sho
         assert (await client.post(chat(f"Question {number}?", LEARNED, max_tokens=1))).status == 200
 
     replaced = f"{POOL}-1"
-    await space.kubectl("delete", "pod", replaced)
+    await chat_through_a_rollout(client, space, replaced)
 
     async def is_ready_having_served_nothing():
         reply = await client.post(chat(f"{time.time()}", max_tokens=1))

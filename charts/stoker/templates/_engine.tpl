@@ -102,6 +102,7 @@ spec:
       env:
         {{- include "stoker.secretEnv" (list $ "ENGINE_KEY" "engine-key") | nindent 8 }}
         {{- include "stoker.hubEnv" $ | nindent 8 }}
+        - {name: STOKER_POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
         - {name: USER, value: sglang} # torch asks for a name, and the user id may have none
         # After this much silence the engine calls itself unhealthy, and unready. Its default, 20 s,
         # can pass in one long prefill or compile. This is what its own watchdog allows a batch.
@@ -124,10 +125,16 @@ spec:
         periodSeconds: 60
         timeoutSeconds: 310
         failureThreshold: 2
-      # Routers see the deletion meanwhile. After SIGTERM, the engine finishes its streams.
+      # Routers move its conversations meanwhile. After SIGTERM, the engine finishes its streams.
       lifecycle:
         preStop:
-          sleep: {seconds: 3}
+          exec:
+            command:
+              - python3
+              - -c
+              - {{ $.Files.Get "files/await_handoff.py" | toJson }}
+              - http://{{ include "stoker.name" $ }}-admin:29000
+              - {{ div $pool.graceSeconds 2 | quote }}
       {{- end }}
       volumeMounts:
         - {name: tmp, mountPath: /tmp}

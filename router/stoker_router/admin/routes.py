@@ -4,6 +4,7 @@ import asyncio
 import re
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
+from functools import partial
 from hashlib import sha256
 from hmac import compare_digest
 from importlib.resources import files
@@ -17,6 +18,9 @@ from stoker.registry.api import answer
 from stoker.registry.records import RegistryError
 from stoker.registry.service import Registry
 from stoker.runtime.checks import Check
+from stoker_router.admin.drains import drain_route
+from stoker_router.fleet.fleet import Fleet
+from stoker_router.handoff.handoff import Handoff
 from stoker_router.http.errors import RouterError
 from stoker_router.metrics import Metrics
 from stoker_router.proxy.grammars import Grammars
@@ -26,7 +30,7 @@ from stoker_router.tenancy.tenants import offered_keys
 _MAX_IMPORT_BYTES = 256 * 2**20
 #: What may be read without the admin token. Every other route and method needs it.
 _OPEN_PATHS = re.compile(
-    r"/(|metrics|livez|readyz|status\.json|doctor\.json)"
+    r"/(|metrics|livez|readyz|status\.json|doctor\.json|drain)"
     r"|/v1/(schemas(/[^/]+){0,2}|inline-schemas|quarantine)"
 )
 
@@ -43,6 +47,8 @@ class Admin:
         grammars: Grammars,
         status: Callable[[bool], object],
         checkup: Callable[[], Awaitable[list[Check]]],
+        fleet: Fleet,
+        handoff: Handoff,
     ) -> None:
         self._settings = settings
         self._is_ready = is_ready
@@ -60,6 +66,8 @@ class Admin:
         routes.add_get("/", self._status_page)
         routes.add_get("/status.json", self._status_document)
         routes.add_get("/doctor.json", self._checks)
+        for method in ("GET", "PUT", "DELETE"):
+            routes.add_route(method, "/drain", partial(drain_route, fleet, handoff))
         routes.add_get("/livez", self._live)
         routes.add_get("/readyz", self._ready)
         routes.add_get("/v1/inline-schemas", self._inline_schemas)

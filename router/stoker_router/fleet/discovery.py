@@ -48,8 +48,13 @@ class Discovery:
             fleet.add(name, pods[name].url(port))
         models = {n: m.model.name for n, m in fleet.monitors.items() if m.model and m.is_healthy}
         serving = routable_pods(pods.values(), models, time(), self._settings.warm_deadline_secs)
+        old_revisions = {pod.revision for pod in pods.values() if pod.is_leaving}
         for name, monitor in fleet.monitors.items():
-            monitor.worker.is_leaving = pods[name].is_leaving
+            if pods[name].is_leaving:
+                # The other half is for its last streams.
+                monitor.begin_leaving(pods[name].grace_seconds / 2)
+            if old_revisions:
+                monitor.has_new_revision = pods[name].revision not in old_revisions
             monitor.worker.group = pods[name].metadata.labels.get("stoker.dev/pool", "")
             monitor.set_pod_ready(name in serving)
         # A LeaderWorkerSet names the pod on node N after its leader: LEADER-N.

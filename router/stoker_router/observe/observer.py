@@ -10,6 +10,7 @@ from stoker.misses.causes import split
 from stoker.prompts.media import MediaKey
 from stoker.runtime.tasks import Tasks
 from stoker.wire.usage import Usage
+from stoker_router.handoff.kept import KeptRequests
 from stoker_router.metrics import Metrics
 from stoker_router.observe.learner import Learner
 from stoker_router.observe.sampler import Sampler
@@ -28,12 +29,18 @@ class Observer:
     """Turns attempts into metrics, log lines and traces."""
 
     def __init__(
-        self, settings: Settings, metrics: Metrics, learner: Learner | None, tasks: Tasks
+        self,
+        settings: Settings,
+        metrics: Metrics,
+        learner: Learner | None,
+        kept: KeptRequests,
+        tasks: Tasks,
     ) -> None:
         self.traces = _traces(settings)
         self._logs_all = settings.access_log
         self._metrics = metrics
         self._learner = learner
+        self._kept = kept
         self._sampler = Sampler(tasks)
         self._second = self._logged = 0
 
@@ -46,6 +53,7 @@ class Observer:
             self._metrics.count_schema(call.model.name, call.constraint.name)
             if not endpoint.note_compiled(call.constraint.digest):
                 endpoint.metrics.cold_grammars.inc()
+        self._kept.keep(attempt)
         if call.is_continuation:
             return
         try:
