@@ -49,8 +49,18 @@ def register(add: Callable[..., Parser]) -> None:
         metavar="X",
         help="multiplies the requests in a round",
     )
-    rollout = benchmark("rollout", "hit rate while every replica is replaced, cold and warmed")
-    _workload_flags(rollout, replicas=8, by_default="tenants")
+    rollout = benchmark("rollout", "conversations lost while every replica is replaced")
+    _workload_flags(
+        rollout, replicas=8, by_default="with these, warming is measured; live conversations"
+    )
+    _routers_flag(rollout)
+    rollout.add_argument(
+        "--contenders",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="stoker, no-handoff, smg, sglang-router; all if not given",
+    )
     _hardware_flag(rollout)
     rollout.add_argument(
         "--load", type=_POSITIVE, default=0.5, metavar="X", help="share of the fleet's capacity"

@@ -18,12 +18,14 @@ from stoker_bench.chaos.run import run_chaos
 from stoker_bench.decision import measure_decisions
 from stoker_bench.overhead import CASES, measure
 from stoker_bench.registry import measure_registry
-from stoker_bench.rollout import measure_rollout, seconds_for
+from stoker_bench.rollout import CONTENDERS as ROLLOUT_CONTENDERS
+from stoker_bench.rollout import measure_rollout
 from stoker_bench.routers import FAMILIES, PEERS
 from stoker_bench.scenario import WARM_UP, Setup, build
 from stoker_bench.soak import STEPS, measure_soak
 from stoker_bench.tables import Table, comparison_tables, overhead_table, print_tables
 from stoker_bench.trial import run_against
+from stoker_bench.warming import measure_warming, seconds_for
 from stoker_bench.workloads.base import Size
 from stoker_bench.workloads.catalog import available, default_requests
 from stoker_cli.progress import progress
@@ -95,13 +97,28 @@ def registry(arguments: Namespace) -> None:
 
 def rollout(arguments: Namespace) -> None:
     _clean_up_on_sigterm()
-    arguments.workloads = arguments.workloads or ["tenants"]
+    (_warming if arguments.workloads else _conversations)(arguments)
+
+
+def _conversations(arguments: Namespace) -> None:
+    if arguments.replicas < 2:
+        raise StokerError("a rollout under live conversations needs --replicas 2 or more")
+    known = list(ROLLOUT_CONTENDERS)
+    names, routers = _chosen(arguments.contenders or known, known), arguments.routers or [1]
+    arguments.workloads = ["chats"]  # only the fleet and the seed are taken from the setup
+    setup = replace(_setups(arguments)[0], hardware=arguments.hardware)
+    with progress(len(names) * len(routers) * arguments.replicas) as step:
+        table = measure_rollout(setup, names, routers, step)
+    print_tables([table])
+
+
+def _warming(arguments: Namespace) -> None:
     for setup in [replace(each, hardware=arguments.hardware) for each in _setups(arguments)]:
         rate = arguments.load * build(setup).saturation
         requests = arguments.requests or int(rate * seconds_for(arguments.replicas))
         with progress(2 * requests) as step:
             sized = replace(setup, size=replace(setup.size, requests=requests))
-            table = measure_rollout(sized, rate, step)
+            table = measure_warming(sized, rate, step)
         print_tables([table])
 
 
