@@ -56,6 +56,8 @@ class Turn:
     key: Key
     #: The conversation's gap with this arrival counted in.
     gap: float | None
+    #: For a first turn: a conversation whose anchors it shares without continuing it.
+    sibling: Conversation | None = None
     replica: Replica | None = None
 
 
@@ -100,7 +102,7 @@ class Conversations:
     def turn_of(self, key: Key, tenant: TenantShare, now: float) -> Turn:
         known = self._anchored(key)
         if known is None or key.tokens <= known.key.tokens or known.tenant.id != tenant.id:
-            return Turn(Conversation(tenant, key), key, None)
+            return Turn(Conversation(tenant, key), key, None, known)
         if known.is_open:  # a fork, which keeps its parent's pace
             return Turn(Conversation(tenant, key), key, known.gap)
         gap = min(now - known.ended_at, _LONGEST_GAP)
@@ -122,8 +124,8 @@ class Conversations:
         conversation, key = turn.conversation, turn.key
         if not conversation.turns:
             conversation.id = getrandbits(63)
-            if turn.gap is None and (sibling := self._anchored(key)) and not sibling.is_open:
-                self._drop_shared_anchors(sibling, key)
+            if turn.sibling and not turn.sibling.is_open:
+                self._drop_shared_anchors(turn.sibling, key)
         conversation.turns += 1
         conversation.replica = turn.replica  # it may have been moved while this turn waited
         conversation.tokens = key.tokens

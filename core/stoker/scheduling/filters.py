@@ -1,8 +1,8 @@
 """Which replicas can serve a request. To add a rule, write a filter and list it in `FILTERS`.
 
 A filter gets the distinct `Capabilities` in a pool, not each replica, so a large fleet costs no
-more than a small one. Where the router may be mistaken and no replica passes, the filter keeps
-them all: the engine then serves the request, or says in its own words why not.
+more than a small one. It always keeps at least one: the router may be mistaken, and the engine then
+serves the request, or says in its own words why not.
 """
 
 from collections.abc import Callable
@@ -33,5 +33,5 @@ FILTERS: tuple[Filter, ...] = (serves_route, has_adapter, fits_context)
 
 def capable(demand: Demand, candidates: list[Capabilities]) -> list[Capabilities]:
     for keep in FILTERS:
-        candidates = candidates and keep(demand, candidates)
+        candidates = keep(demand, candidates)
     return candidates

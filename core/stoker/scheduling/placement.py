@@ -58,11 +58,9 @@ def eligible_replicas(pool: Pool, demand: Demand) -> int:
     """The replicas that could be given this request now, as bits."""
     if demand.pinned:  # what only it can answer is worth a try even when it is out of service
         return _bits_of(pool, [demand.pinned])
-    groups = pool.bits_by_capabilities
-    bits = 0
-    for capabilities in capable(demand, list(groups)):
-        bits |= groups[capabilities]
-    bits &= pool.serving_bits
+    bits, groups = pool.serving_bits, pool.bits_by_capabilities
+    if len(groups) > 1:  # among equals, no filter has anything to choose
+        bits &= sum(groups[capabilities] for capabilities in capable(demand, list(groups)))
     if demand.excluded:
         bits &= ~_bits_of(pool, demand.excluded)
     if demand.last_resort:

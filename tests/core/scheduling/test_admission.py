@@ -109,12 +109,12 @@ def test_a_lone_tenant_may_have_two_seconds_of_prefill_waiting_in_the_engine():
     assert len(fleet.open) == 14
 
 
-@pytest.mark.parametrize(("tokens", "stays"), [(256, False), (4096, True)])
+@pytest.mark.parametrize(("tokens", "stays"), [(1024, False), (1280, True)])
 def test_a_quiet_tenant_waits_for_its_prefix_only_if_that_is_worth_it(tokens, stays):
     fleet = multi_tenant("ab", 1000)
     fleet.serve(key("q", tokens), on="a")
     fleet.send(key("a", 4000), on="a")  # 200 ms
-    fleet.send(key("b", 500), on="b")  # 25 ms
+    fleet.send(key("b", 500), on="b")  # 25 ms; three times 1,280 tokens take 192
     assert isinstance(fleet.submit(key(1)), Ticket)
     lease = fleet.arrive(QUIET, key("q", tokens))
     assert (tenant_of(lease), lease.replica.name == "a") == (QUIET, stays)
@@ -224,3 +224,30 @@ def test_a_ticket_whose_replicas_have_all_gone_is_refused_at_once():
     fleet.submit(key(1))
     fleet.pool.update("a", is_serving=False)
     assert [refusal.cause for _, refusal in fleet.scheduler.poll(0)] == [Cause.NO_REPLICA]
+
+
+def test_a_flood_follows_its_prefix_however_long_the_wait_there():
+    fleet = multi_tenant("ab", 1000)
+    fleet.serve(key("f"), on="a")
+    fleet.send(key("a", 6000), on="a")
+    busy = fleet.send(key("b", 6000), on="b")
+    assert fleet.arrive(FLOOD, key("f")) is None
+    busy.close(0)
+    assert fleet.poll().replica.name == "a"
+
+
+def test_batches_and_the_requests_of_silent_routers_take_slots():
+    fleet = Harness("a", slots=30)
+    fleet.pool.take_report("a", RankLoad(num_running_reqs=20, max_running_requests=30))
+    fleet.pool.update_estimates()
+    fleet.send(None, sequences=6)
+    assert sum(bool(fleet.arrive(FLOOD, key(number))) for number in range(10)) == 4
+
+
+def test_a_tenant_that_has_cancelled_is_no_longer_the_one_with_the_most_waiting():
+    fleet = Harness("a", slots=1, max_queue_bytes=450)
+    fleet.arrive(FLOOD, key(0))
+    first, _ = (fleet.submit(None, FLOOD, bytes=size) for size in (400, 200))
+    fleet.scheduler.cancel(first)
+    last = fleet.submit(None, QUIET, bytes=300)
+    assert [ticket for ticket, _ in fleet.scheduler.poll(0)] == [last]

@@ -69,3 +69,12 @@ def test_answers_and_hits_are_learned_from_what_was_served():
     fleet.pool.update_estimates()
     assert fleet.pool.typical_answer == pytest.approx(500)
     assert fleet.pool.estimates.reuse == pytest.approx(0.98, abs=0.01)
+
+
+@pytest.mark.parametrize(("cached", "is_evicted"), [(639, True), (640, False)])
+def test_a_small_shortfall_in_cached_tokens_is_not_taken_for_an_eviction(cached, is_evicted):
+    fleet = Harness("a")
+    for n in range(20):
+        fleet.serve(key((n, 1024)))
+    fleet.start(key((5, 1024))).close(0, Usage(1024, cached, 1))
+    assert fleet.held(key((4, 1024)), "a") == (0 if is_evicted else 1024)

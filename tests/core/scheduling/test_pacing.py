@@ -129,11 +129,11 @@ def test_a_full_queue_ends_holds_and_refuses_nothing():
     assert isinstance(first.result, Lease) and second.is_held
 
 
-def test_a_cancelled_hold_takes_no_room():
+def test_a_cancelled_hold_is_never_granted_and_takes_no_room():
     fleet, running, held = full_fleet()
-    for agent in held:
-        fleet.scheduler.cancel(agent.result)
-    assert play(fleet, running, rounds=200) == []
+    fleet.scheduler.cancel(held[0].result)
+    assert play(fleet, running, rounds=200, waiting=held[1:]) == []
+    assert held[0].is_held and held[1].result.conversation.turns == 2
     assert not fleet.scheduler.pacer_of("m").cache_need().is_unmet
 
 

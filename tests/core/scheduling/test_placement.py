@@ -145,3 +145,11 @@ def test_each_replica_is_matched_with_the_tokens_that_it_makes():
     assert (fleet.held(odd, "c"), fleet.held(common, "c")) == (640, 0)
     again = fleet.send(common, other_keys={"new": odd})
     assert (again.replica.name, again.choice.cached, again.key) == ("c", 640, odd)
+
+
+def test_a_popular_opening_counts_as_cached_on_all_its_homes():
+    fleet = Harness()
+    for number in range(100):
+        fleet.serve(key((0, 1020), (number + 1, 300), opening_after=1), on="a")
+    others = [key((0, 1020), (number + 200, 300), opening_after=1) for number in range(40)]
+    assert {fleet.serve(each) for each in others} == set("abcd")

@@ -43,3 +43,14 @@ def test_the_reservations_of_a_router_that_has_died_expire(routers):
         other.scheduler.tick("m", now)
         held.append(other.held(PROMPT, "c"))
     assert held == [4096, 0]
+
+
+def test_agents_of_another_router_count_in_the_working_set(routers):
+    one, other = routers
+    for one.now, tokens in ((0, 4096), (0.25, 5000)):
+        lease = one.start(key((1, tokens)), on="c")
+        tell(one, other)
+        lease.close(one.now)
+        tell(one, other)
+    assert other.scheduler.pacer_of("m").tokens_on(other.pool.replicas["c"]) == 5000
+    assert [(each.turns, each.is_open) for each in other.pool.conversations] == [(2, False)]
