@@ -1,6 +1,5 @@
 """What the router relies on, checked on real SGLang and on the simulated replica alike."""
 
-import asyncio
 from dataclasses import replace
 
 import pytest
@@ -113,7 +112,8 @@ async def test_it_describes_itself_and_its_work(engine, worker):
     )
     assert info.enable_cache_report and info.kv_events.replay_endpoint_port_base
     assert list(identity.cards) == [MODEL] and identity.model_info["is_generation"]
-    assert await asyncio.gather(worker.is_ready(), worker.can_generate()) == [True, True]
+    await worker.test_generation(patience=60)
+    assert await worker.is_ready() and worker.generates
     (before,) = await worker.loads()
     await engine.post(chat(text(1, 40), max_tokens=8, ignore_eos=True))
 
