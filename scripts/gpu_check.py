@@ -5,6 +5,7 @@ Without a GPU it runs the same steps on the CPU engine, and says so.
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -85,6 +86,7 @@ def main() -> None:
     parser.add_argument("--model", help="a folder or Hub id to time, in place of the small model")
     parser.add_argument("--hardware", choices=PROFILES, default=DEFAULT_PROFILE)
     flags = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the engines end too
     device = "gpu" if has_gpu() else "cpu"
     if problems := check(install_engine(device), device, flags.model, flags.hardware):
         raise StokerError("; ".join(problems))
