@@ -11,6 +11,8 @@ from stoker.errors import StokerError
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser for one of the commands."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 

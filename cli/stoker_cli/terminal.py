@@ -12,6 +12,8 @@ def visible(text: object) -> str:
 
 
 class Terminal:
+    """Prints lines and tables, in which users' text is never markup."""
+
     def __init__(self) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False)
         if not self._console.is_terminal:

@@ -29,6 +29,8 @@ class Recall(NamedTuple):
 
 
 class History:
+    """The blocks that a model has been sent lately, on any replica."""
+
     def __init__(self, max_blocks: int) -> None:
         #: Of the whole fleet, in tokens.
         self.capacity = 0

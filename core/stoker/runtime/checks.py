@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 
 class Level(StrEnum):
+    """How serious a finding is."""
+
     OK = "ok"
     WARNING = "warning"
     ERROR = "error"
 
 
 class Check(NamedTuple):
+    """One finding of `stoker doctor`, with its fix."""
+
     level: Level
     name: str
     subject: str

@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 
 class Recent(MutableSet[T]):
+    """A set of bounded size."""
+
     def __init__(self, most: int) -> None:
         self._most = most
         self._items: OrderedDict[T, None] = OrderedDict()

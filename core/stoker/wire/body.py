@@ -16,6 +16,8 @@ _TOO_DEEP = f"the request body nests deeper than {MAX_DEPTH} levels"
 
 @dataclass(slots=True)
 class Body:
+    """A request's JSON, as bytes and parsed."""
+
     raw: bytes
     fields: dict[str, Any]
     #: How many objects and arrays it holds.

@@ -8,6 +8,8 @@ from stoker.wire.apis import Shape
 
 
 class Usage(NamedTuple):
+    """The tokens of one request, as the engine counted them."""
+
     #: Cached tokens included.
     prompt: int
     #: None when the engine did not say.

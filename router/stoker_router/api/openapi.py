@@ -14,6 +14,8 @@ from stoker_router.structured.models import ErrorResponse, StructuredRequest, St
 
 
 class VersionSummary(BaseModel):
+    """One version of a schema, without its content."""
+
     version: int
     kind: Kind
     digest: str
@@ -21,6 +23,8 @@ class VersionSummary(BaseModel):
 
 
 class SchemaVersion(VersionSummary):
+    """One version of a schema."""
+
     name: str
     grammar: Any = Field(serialization_alias="schema", description="As the engine gets it.")
     original: Any = Field(description="As it was registered.")
@@ -28,12 +32,16 @@ class SchemaVersion(VersionSummary):
 
 
 class SchemaSummary(BaseModel):
+    """A registered name and its versions."""
+
     name: str
     compatibility: Mode
     versions: list[VersionSummary]
 
 
 class SchemaList(BaseModel):
+    """Every registered name."""
+
     data: list[SchemaSummary]
 
 
