@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import orjson
 import uvloop
+from aiohttp.http_exceptions import BadHttpMessage
 
 from stoker.errors import StokerError
 from stoker_bench.fleet import replica_config
@@ -67,6 +69,8 @@ def measure_rollout(
     hardware = replace(hardware, cache_tokens=setup.cache_tokens or hardware.cache_tokens)
     config = replica_config(setup.tokenizer, setup.chat_template, hardware, kv_events=False)
     size, rows = setup.size, []
+    # The peers first try gRPC on a new worker, which its HTTP server would log as an error.
+    logging.getLogger("aiohttp.server").addFilter(_is_no_bad_request)
     gc.freeze()
     try:
         for number in routers:
@@ -79,6 +83,10 @@ def measure_rollout(
     users = size.replicas * _CONVERSATIONS_EACH
     title = f"{users} conversations on {size.replicas} simulated replicas"
     return Table(title, list(_COLUMNS), rows)
+
+
+def _is_no_bad_request(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], BadHttpMessage))
 
 
 async def _run(
