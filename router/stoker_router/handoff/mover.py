@@ -31,6 +31,7 @@ class Mover:
         self._under_way: dict[Conversation, Replica] = {}
         self._staying = self._find_staying()
         self._joined_at: dict[Replica, float] = {}
+        self._had_conversations = False
         self._unsettled_until = 0.0
 
     def replan(self, now: float) -> None:
@@ -56,9 +57,11 @@ class Mover:
     def _note_changes(self, now: float) -> None:
         before, self._staying = self._staying, self._find_staying()
         # Replicas that a router meets before its first conversation are not new to the fleet.
-        if self._staying != before and len(self._model.pool.conversations):
+        joined = self._staying - before if self._had_conversations else set()
+        self._had_conversations = len(self._model.pool.conversations) > 0
+        if joined or before - self._staying:
             self._unsettled_until = now + _UNSETTLED_SECONDS
-            self._joined_at |= dict.fromkeys(self._staying - before, now)
+            self._joined_at |= dict.fromkeys(joined, now)
         self._joined_at = {
             replica: joined_at
             for replica, joined_at in self._joined_at.items()

@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 
+from stoker.prompts.loading import load_model_files
+from stoker_bench.model import CHAT_TEMPLATE
 from stoker_cli.main import run
-from tests.support import MODEL, as_tenant, chat, text, until
+from tests.support import INSTANT, MODEL, as_tenant, chat, text, until
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +35,7 @@ class Chat:
             {"role": "user", "content": text(self.history, 20)},
         ]
         details = reply.json["usage"]["prompt_tokens_details"] or {}
-        return details.get("cached_tokens", 0) >= history
+        return details.get("cached_tokens", 0) >= history - 64  # a hybrid model's grid
 
 
 async def begun(served, count, **fields):
@@ -79,6 +82,42 @@ async def test_a_drain_moves_every_history_and_undo_brings_traffic_back(bed, cap
     assert worker not in {(await served.post(chat(text(n)))).replica for n in range(100, 120)}
     assert await drain(served, worker, "--undo") == 0
     assert worker in {(await served.post(chat(text(n)))).replica for n in range(200, 240)}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"kv_events": True},
+        {"dp_size": 2},
+        {"hardware": replace(INSTANT, state_grid=64)},
+        {"hardware": replace(INSTANT, eagle=True), "kv_events": True},
+    ],
+    ids=["events", "ranks", "hybrid", "eagle"],
+)
+async def test_histories_move_on_other_kinds_of_engine(bed, config):
+    replicas = await bed.replicas(2, **config)
+    served = await bed.router(replicas)
+    await until(lambda: len(served.usable) == 2 * config.get("dp_size", 1))
+    chats = await begun(served, 6)
+    leaving, staying = sorted(
+        (r.url for r in replicas), key=lambda url: url not in chats[0].replica
+    )
+    assert await drain(served, leaving) == 0
+    assert all([await each.turn(served) and staying in each.replica for each in chats])
+
+
+async def test_a_rollout_that_changes_the_template_copies_in_the_new_one(
+    bed, tmp_path, tokenizer_dir
+):
+    template = tmp_path / "chat.jinja"
+    await asyncio.to_thread(lambda: template.write_text("New. " + CHAT_TEMPLATE.read_text()))
+    keyer = await asyncio.to_thread(lambda: load_model_files(str(tokenizer_dir)).keyer(template))
+    replicas = await bed.replicas() + await bed.replicas(keyer=keyer, chat_template=str(template))
+    served = await bed.router(replicas)
+    await until(lambda: len(served.usable) == 2)
+    (talk,) = await begun(served, 1)
+    assert await drain(served, worker := talk.replica) == 0
+    assert await talk.turn(served) and talk.replica != worker
 
 
 async def test_a_copy_keeps_its_tenants_salt_and_its_adapter(bed):
@@ -153,6 +192,18 @@ async def test_a_worker_that_restarts_is_no_longer_drained_and_takes_its_share_b
     await until(lambda: served.metric("handoff_conversations_total", why="balance") == 4)
     assert all([await each.turn(served) for each in chats])
     assert sum(each.replica == replica.url for each in chats) == 4
+
+
+async def test_replicas_that_a_starting_router_meets_are_no_newcomers(bed, monkeypatch):
+    monkeypatch.setattr("stoker_router.handoff.handoff._TICK_SECONDS", 3600)
+    served, _, second = await bed.fleet(2)
+    handoff, late = served.router.handoff, served.router.fleet.monitors[second.url]
+    late.set_pod_ready(False)
+    handoff.tick()
+    await begun(served, 4)
+    late.set_pod_ready(True)
+    handoff.tick()
+    assert [mover.plan.moves for mover in handoff._movers.values()] == [[]]
 
 
 async def test_a_dead_replicas_idle_conversations_are_cached_before_their_next_turn(bed):
