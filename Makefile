@@ -38,7 +38,7 @@ templates: $(READY) ## Compare token ids with real SGLang under all 18 corpus te
 
 long: $(READY) ## The long forms: templates, fuzzing, 200 pods, third-party resources (npm), the Dockerfile (buildah)
 	$(PYTEST) -m "long and not cluster"
-	STOKER_ENGINE_VERSION=1.0.1 STOKER_ENGINE_DIR= $(PYTEST) -m "engine and not long" tests/engine
+	STOKER_ENGINE_VERSION=0.5.23 STOKER_ENGINE_DIR= $(PYTEST) -m "engine and not long" tests/engine
 	bash scripts/cluster/build_image.sh
 	$(IN_CLUSTER) $(PYTEST) -s -m "long and cluster"
 

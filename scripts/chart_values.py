@@ -236,7 +236,7 @@ class Pool(Extensible):
     """How long downloading and loading may take."""
     grace_seconds: Annotated[int, Field(ge=10)] = 240
     """How long streams may run on in a pod that is being replaced."""
-    image: Image = Image(repository="lmsysorg/sglang", tag="v0.5.23")
+    image: Image = Image(repository="lmsysorg/sglang", tag="v1.0.1")
     """SGLang."""
     command: list[str] = ["python3", "-m", "sglang.launch_server"]
     """What gets the flags."""

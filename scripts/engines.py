@@ -14,7 +14,7 @@ from stoker_sim.ports import free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: The SGLang release to run: one that has a recipe, `engine/sglang-VERSION.txt`.
-VERSION = os.environ.get("STOKER_ENGINE_VERSION") or "0.5.23"
+VERSION = os.environ.get("STOKER_ENGINE_VERSION") or "1.0.1"
 _SCRIPTS = Path(__file__).parent / "engine"
 
 

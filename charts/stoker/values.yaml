@@ -115,7 +115,7 @@ poolDefaults:
     # With its registry.
     repository: lmsysorg/sglang
     # For Stoker's own image, by default the chart's appVersion.
-    tag: v0.5.23
+    tag: v1.0.1
     # As in a container.
     pullPolicy: IfNotPresent
   # What gets the flags.

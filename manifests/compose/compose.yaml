@@ -11,7 +11,7 @@ x-often: &often {interval: 5s, timeout: 5s, retries: 6}
 
 services:
   sglang:
-    image: lmsysorg/sglang:v0.5.23
+    image: lmsysorg/sglang:v1.0.1
     restart: unless-stopped
     runtime: nvidia
     ipc: host

@@ -17,7 +17,7 @@ spec:
         - conditionType: stoker.dev/warm
       containers:
         - name: engine
-          image: lmsysorg/sglang:v0.5.23
+          image: lmsysorg/sglang:v1.0.1
           command: [python3, -m, sglang.launch_server]
           args: [--model-path=Qwen/Qwen3-8B, --host=0.0.0.0, --port=30000, --enable-cache-report]
           ports:

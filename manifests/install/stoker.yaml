@@ -613,7 +613,7 @@ spec:
           value: sglang
         - name: SGLANG_HEALTH_CHECK_TIMEOUT
           value: "300"
-        image: lmsysorg/sglang:v0.5.23
+        image: lmsysorg/sglang:v1.0.1
         imagePullPolicy: IfNotPresent
         lifecycle:
           preStop:

@@ -24,6 +24,9 @@ from stoker.scheduling.working_set import WorkingSet
 #: An agent's gap is under this part of the time to refill the cache, and under these seconds.
 #: Higher values pace agents with slower tools, and risk holding a person who answers quickly.
 _AGENT_GAP_SHARE, _LONGEST_AGENT_GAP = 0.5, 10.0
+#: Among several tenants, slower agents are paced too. That costs them a few percent of their
+#: throughput, and frees the prefill time that would delay everyone else.
+_AGENT_GAP_SHARE_AMONG_TENANTS = 2.0
 #: Agents are paused above the first share of the cache, and admitted below the second. The rest is
 #: for other traffic and for growth: a narrower margin runs more agents, and pauses them more often.
 _PAUSE_ABOVE, _ADMIT_BELOW = 0.85, 0.78
@@ -99,7 +102,8 @@ class Pacer:
         if gap is None or gap >= _LONGEST_AGENT_GAP or not self._pool.has(replica):
             return False
         refill_seconds = self.capacity_of(replica) / self._pool.estimates.rates.prefill
-        return gap < _AGENT_GAP_SHARE * refill_seconds
+        share = _AGENT_GAP_SHARE_AMONG_TENANTS if self._pool.is_multi_tenant else _AGENT_GAP_SHARE
+        return gap < share * refill_seconds
 
     def advance(self, now: float) -> None:
         """Stop counting the agents that have not come back, and the replicas that have left."""

@@ -147,3 +147,12 @@ def test_small_turns_do_not_pass_a_large_one_for_ever():
     fleet.pool.index.clear(fleet.pool.replicas["a"].bit)  # their first turns were evicted
     assert play(fleet, [*running[2:], large, small], rounds=4) == [large, small]
     assert play(fleet, [*running[4:], large, small], rounds=4) == []
+
+
+@pytest.mark.parametrize("has_neighbour", [False, True])
+def test_agents_with_slow_tools_are_paced_only_for_other_tenants_sake(has_neighbour):
+    fleet = Harness("a", cache_tokens=100_000)  # refilled in 5 s
+    if has_neighbour:
+        fleet.submit(None, QUIET).close(0)
+    agents = [Agent(fleet, 10_000 + 10 * n) for n in range(9)]
+    assert play(fleet, agents, pause=3) == (agents[:1] if has_neighbour else [])
