@@ -53,6 +53,10 @@ def _hit_rates(over: str) -> dict[str, str]:
     }
 
 
+def _holds(part: str) -> str:
+    return _sum("model", f"rate(stoker_hold_seconds_{part}{{{_MODEL}}}[{_NOW}])")
+
+
 def _times(title: str, name: str, description: str) -> Panel:
     queries = {f"{{{{kind}}}} p{q}": _quantile(q / 100, name, "kind") for q in (50, 90)}
     return Panel(title, description, "s", queries)
@@ -226,7 +230,12 @@ CACHE = (
         "short",
         _by("model", _sum("model", f"stoker_held_turns{{{_MODEL}}}")),
     ),
-    _times("Time held", "hold_seconds", "Of the turns that were held."),
+    Panel(
+        "Time held",
+        "The mean wait of the turns that were held. None waits over 40 s.",
+        "s",
+        _by("model", f"{_holds('sum')} / clamp_min({_holds('count')}, 1e-9)"),
+    ),
     Panel(
         "Cache in use by running requests",
         "From SGLang's own metrics. Near 100%, nothing is left for prefixes.",

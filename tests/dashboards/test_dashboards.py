@@ -34,7 +34,12 @@ CASES = {
     "Shedding": ('tenant_requests_total{outcome="shed"}', "0+1x10 10x50", "0+1x60", {}),
     "KeysFileBroken": ("keys_file_ok{}", "1x60", "0x60", {}),
     "RoutingLosesHits": ('tokens_by_cause_total{cause="spilled"}', "0+10x60", "0+50x60", TOKENS),
-    "CacheTooSmall": ('tokens_by_cause_total{cause="evicted"}', "0+10x60", "0+50x60", TOKENS),
+    "CacheTooSmall": (
+        'tokens_by_cause_total{cause="evicted"}',
+        "0+5x60",
+        "0+25x60",
+        TOKENS | {'tokens_by_cause_total{cause="overflow"}': "0+10x60"},
+    ),
     "PrefixBroken": ('broken_prefix_tokens_total{breaker="id"}', "0+5x60", "0+30x60", TOKENS),
     "TokenizerWrong": ('token_checks_total{result="different"}', "0x40 1x20", "0+1x60", {}),
     "RouterShortOfCpu": (
@@ -102,7 +107,8 @@ def test_each_alert_has_a_runbook_entry_and_every_metric_exists():
     runbook, reference = ((ROOT / f"docs/{n}.md").read_text() for n in ("operating", "reference"))
     assert [name for name in ALERTS if f"| `{name}` |" not in runbook] == []
     used = re.findall(r"stoker_\w+", RULES.read_text() + json.dumps(dashboards()))
-    assert {name for name in used if f"`{name.removesuffix('_bucket')}`" not in reference} == set()
+    families = {re.sub(r"(?<=_seconds)_(bucket|sum|count)$", "", name) for name in used}
+    assert {name for name in families if f"`{name}`" not in reference} == set()
 
 
 @pytest.mark.parametrize("name", ["overview", "cache", "tenants", "schemas"])

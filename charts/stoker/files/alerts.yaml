@@ -33,7 +33,7 @@ groups:
         annotations: {summary: Over 20% of prompt tokens are computed though a replica had them.}
       - alert: StokerCacheTooSmall
         expr: |
-          sum by (namespace, model) (rate(stoker_tokens_by_cause_total{cause="evicted"}[10m]))
+          sum by (namespace, model) (rate(stoker_tokens_by_cause_total{cause=~"evicted|overflow"}[10m]))
             / sum by (namespace, model) (rate(stoker_tokens_by_cause_total[10m])) > 0.2
         for: 30m
         labels: {severity: warning}
