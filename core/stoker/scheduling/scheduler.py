@@ -170,6 +170,8 @@ class Scheduler:
     def _redeem(self, model: _Model, ticket: Ticket, with_room: ReplicaSet, now: float) -> Decision:
         model.discard(ticket)
         eligible = eligible_replicas(model.pool, ticket.demand)
+        # Its history may have been copied off a draining replica while it waited.
+        with_room = with_room & eligible or eligible
         return ticket, self._grant(model, ticket.demand, ticket.turn, eligible, with_room, now)
 
     def _end_hold(self, model: _Model, ticket: Ticket, now: float) -> Decision:

@@ -251,3 +251,13 @@ def test_a_tenant_that_has_cancelled_is_no_longer_the_one_with_the_most_waiting(
     fleet.scheduler.cancel(first)
     last = fleet.submit(None, QUIET, bytes=300)
     assert [ticket for ticket, _ in fleet.scheduler.poll(0)] == [last]
+
+
+def test_a_ticket_follows_its_history_off_a_draining_replica():
+    fleet = Harness("ab", slots=1)
+    on_a, _ = (fleet.start(key(name), on=name) for name in "ab")
+    fleet.pool.set_draining("a", True, serves_its_own=True)
+    assert fleet.arrive(FLOOD, key("a")) is None
+    fleet.pool.take_copy("b", key("a"), None, 0)
+    on_a.close(0)
+    assert fleet.poll().replica.name == "b"

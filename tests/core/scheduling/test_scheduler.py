@@ -94,6 +94,13 @@ class AnyOrder(RuleBasedStateMachine):
             if flushes:
                 self.pool.index.clear(replica.bit)
 
+    @rule(name=NAMES, is_draining=st.booleans(), copied=st.none() | KEYS)
+    def drain_or_copy(self, name, is_draining, copied):
+        if copied:
+            self.pool.take_copy(name, copied, None, self.fleet.now)
+        elif name in self.pool.replicas:
+            self.pool.set_draining(name, is_draining, serves_its_own=is_draining)
+
     @invariant()
     def counts_match_what_is_open(self):
         open_leases = [lease for lease in self.leases if not lease.is_closed]
