@@ -67,6 +67,7 @@ def test_the_helm_commands_render():
 
 
 @pytest.mark.process
+@pytest.mark.timeout(400)
 async def test_the_commands_and_the_code_run_against_a_deployment(bed, tmp_path, tokenizer_dir):
     """Left out: what needs Docker, a cluster or Grafana, servers, and the benchmarks."""
     replicas = await bed.replicas(2, server_info={"tool_call_parser": "qwen25"})

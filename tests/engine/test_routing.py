@@ -111,8 +111,10 @@ async def test_kv_events_show_what_is_stored_evicted_and_flushed(bed, engines, k
     await until(lambda: believed(served, keyer, third) == 0)
 
 
-async def test_small_caches_give_the_hit_rates_that_the_simulation_gives(bed, engines):
+async def test_small_caches_give_the_hit_rates_that_the_simulation_gives(bed, engines, monkeypatch):
     """Ten system prompts fit in the two caches together, but not in one."""
+    # The replicas share this host's cores, so a difference in their measured speeds is noise.
+    monkeypatch.setattr("stoker.scheduling.speeds._SAME_SPEED", 1e9)
     tenants = [tenant for n in range(4) for tenant in random.Random(n).sample(range(10), 10)]
 
     async def hit_rate(workers, policy):

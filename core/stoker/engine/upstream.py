@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 
 import httptools
 
+from stoker.runtime.tasks import timeout_unless_stalled
+
 Headers = list[tuple[bytes, bytes]]
 
 # The engine closes a connection that has been idle for 5 s, which would race with its reuse.
@@ -208,7 +210,7 @@ class Upstream:
 
     async def _connect(self) -> Connection:
         try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with timeout_unless_stalled(_CONNECT_SECONDS):
                 _, connection = await asyncio.get_running_loop().create_connection(
                     lambda: Connection(self._idle), self.host, self._port, ssl=self._tls
                 )

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FIRST_RESTART_SECONDS, LONGEST_RESTART_SECONDS = 0.1, 10.0
+_TIMEOUT_STEPS = 10
 
 
 class Tasks:
@@ -75,6 +76,30 @@ async def wait_for(event: asyncio.Event, seconds: float) -> None:
         async with asyncio.timeout(seconds):
             await event.wait()
     event.clear()
+
+
+@asynccontextmanager
+async def timeout_unless_stalled(seconds: float) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but a stall of our own event loop takes only a part of the time.
+
+    So a process that is short of CPU does not blame the other side for being slow.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def count_down(steps_left: int) -> None:
+        nonlocal timer
+        if steps_left:
+            timer = loop.call_later(seconds / _TIMEOUT_STEPS, count_down, steps_left - 1)
+        else:
+            limit.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_later(seconds / _TIMEOUT_STEPS, count_down, _TIMEOUT_STEPS - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 async def in_daemon_thread(function: Callable[..., T], *arguments: Any) -> T:

@@ -159,7 +159,7 @@ async def test_a_prompt_far_past_every_context_is_not_tokenized_to_its_end(bed, 
         return encode(self, piece)
 
     monkeypatch.setattr(Encoder, "encode", watched)
-    assert (await served.post(chat(text(1, 200_000)))).status == 400
+    assert (await served.post(chat(text("not remembered yet", 200_000)))).status == 400
     assert 8192 < sum(lengths) < 100_000
 
 
