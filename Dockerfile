@@ -3,7 +3,7 @@ COPY . /source
 # The pinned development environment, as constraints: the image gets the versions that were tested.
 RUN grep -oE '^[A-Za-z0-9._-]+==[^\\]+' /source/requirements-dev.txt >/tmp/versions.txt \
     && python -m venv /opt/stoker \
-    && /opt/stoker/bin/pip install --no-cache-dir --constraint /tmp/versions.txt '/source[telemetry]'
+    && /opt/stoker/bin/pip install --no-cache-dir --constraint /tmp/versions.txt '/source[picker,telemetry]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/stoker /opt/stoker

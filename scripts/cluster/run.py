@@ -36,7 +36,8 @@ def build_image() -> None:
     with tempfile.NamedTemporaryFile("w") as constraints:
         print(text, file=constraints, flush=True)
         flags = ["--no-deps", "--upgrade"] if is_current else ["--constraint", constraints.name]
-        subprocess.run([*pip, "--target", _IMAGE / "app", *flags, f"{ROOT}[telemetry]"], check=True)
+        project = f"{ROOT}[picker,telemetry]"
+        subprocess.run([*pip, "--target", _IMAGE / "app", *flags, project], check=True)
     versions.write_text(text)
 
 
