@@ -1,4 +1,4 @@
-"""`stoker status`, `doctor`, `explain` and `dashboards`: their flags."""
+"""`stoker status`, `usage`, `doctor`, `explain` and `dashboards`: their flags."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +14,8 @@ def register(add: Callable[..., Parser]) -> None:
     status.add_argument("--url", default="http://127.0.0.1:29000", help="its admin port")
     status.add_argument("--admin-token", metavar="TOKEN", help="to see prompt text, if it is on")
     status.add_argument("--json", action="store_true", help="print JSON, errors included")
+
+    _register_usage(add)
 
     about = "check a deployment and name each fix; exits with 1 on an error"
     doctor = add("doctor", help=about, description=f"C{about[1:]}.")
@@ -53,3 +55,21 @@ def register(add: Callable[..., Parser]) -> None:
     push.add_argument("--grafana-url", metavar="URL", help="Grafana (required)")
     push.add_argument("--grafana-token", metavar="TOKEN", help="of a service account that may edit")
     push.add_argument("--folder", default="Stoker", metavar="TITLE", help="made if it is missing")
+
+
+def _register_usage(add: Callable[..., Parser]) -> None:
+    about = "print the tokens that were used, by day, tenant, model and adapter"
+    usage = add("usage", help=about, description=f"P{about[1:]}.")
+    usage.command(lazy("stoker_cli.usage", "run"))
+    flag, several = usage.add_argument, partial(usage.add_argument, nargs="+", action="extend")
+    flag("--url", help="any router's admin port; with no other URL, http://127.0.0.1:29000")
+    flag("--admin-token", metavar="TOKEN", help="needed off loopback")
+    flag("--redis-url", metavar="URL", help="read the ledger there, without a router")
+    flag("--since", metavar="YYYY-MM-DD", help="the first day; by default the first of the month")
+    flag("--until", metavar="YYYY-MM-DD", help="the last day; by default today, in UTC")
+    several("--by", metavar="COLUMN", help="add up by some of day, tenant, model and adapter")
+    several("--tenant", metavar="NAME", help="only these")
+    several("--model", metavar="NAME", help="only these")
+    form = usage.add_mutually_exclusive_group().add_argument
+    form("--csv", action="store_true", help="print CSV")
+    form("--json", action="store_true", help="print JSON, errors included")

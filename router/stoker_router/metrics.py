@@ -89,6 +89,14 @@ class Metrics:
         self.tenant_tokens = counter(
             "tenant_tokens", "By kind: cached, uncached or answer.", "tenant", "kind"
         )
+        self.usage_tokens = counter(
+            "usage_tokens",
+            "What the ledger is given, each second. By kind: cached, uncached or answer.",
+            "tenant",
+            "model",
+            "kind",
+        )
+        self.ledger_up = gauge("ledger_up", "0 while usage cannot be written to Redis.")
         self.tenant_first_token = self._histogram(
             "tenant_first_token_seconds", "From arrival, for streams.", _SECONDS, "tenant"
         )

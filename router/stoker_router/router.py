@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Self
 
 from stoker.hot.store import HotStore
+from stoker.ledger.store import LedgerStore
 from stoker.prompts.keyer import Keyer
 from stoker.prompts.loading import ModelFiles
 from stoker.registry.api import quarantined
@@ -22,6 +23,7 @@ from stoker.wire.reports import ServerInfo
 from stoker_router.admin.checkup import examine
 from stoker_router.admin.routes import Admin
 from stoker_router.admin.status import status_of
+from stoker_router.admin.usage import usage_route
 from stoker_router.api.routes import ClientRoutes
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.keyers import Keyers
@@ -30,6 +32,7 @@ from stoker_router.intake.constraints import Constraints
 from stoker_router.intake.reader import Intake
 from stoker_router.metrics import Metrics
 from stoker_router.observe.learner import Learner
+from stoker_router.observe.meter import Meter
 from stoker_router.observe.observer import Observer
 from stoker_router.peers.peers import Peers
 from stoker_router.proxy.dispatch import Dispatcher
@@ -73,8 +76,10 @@ class Router:
         self.handoff = Handoff(
             settings, scheduler, self.fleet, self.peers, self.metrics, self._tasks
         )
+        ledger = LedgerStore(self._redis) if self._redis else None
+        self._meter = Meter(settings, self.metrics, ledger)
         self._observer = Observer(
-            settings, self.metrics, self._learner, self.handoff.kept, self._tasks
+            settings, self.metrics, self._learner, self.handoff.kept, self._meter, self._tasks
         )
         async_scheduler = AsyncScheduler(scheduler, self.metrics)
         retries = Retries(self.fleet, settings.retry_max_retries)
@@ -106,6 +111,7 @@ class Router:
             self.fleet,
             self.handoff,
         )
+        self._admin.application.router.add_get("/usage.json", partial(usage_route, ledger))
         self.metrics.registry_up.set_function(lambda: registry.copy.problem is None)
         self.metrics.quarantined.set_function(lambda: len(quarantined(registry)))
         self._parts = AsyncExitStack()
@@ -122,9 +128,11 @@ class Router:
                 self._tasks.supervise(peers.run)
                 self.metrics.peers.set_function(lambda: peers.count)
             parts.push_async_callback(self.registry.close)
+            parts.push_async_callback(self._meter.close)
             parts.push_async_callback(self._tasks.stop)
             self._tasks.supervise(self.registry.copy.follow)
             self._tasks.supervise(self.handoff.run)
+            self._tasks.supervise(self._meter.run)
             self._tasks.supervise(partial(measure_lag, self.metrics.loop_lag))
             if self.settings.keys_file:
                 self._tasks.supervise(self._tenants.follow_file)

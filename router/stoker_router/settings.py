@@ -53,6 +53,9 @@ class Settings:
     )
     learn_expiry_secs: float = flag(3600.0, "drop an item unused this long", "SECONDS", least=1)
     learn_max_bytes: int = flag(16 * 2**20, "cap on each model's items", "BYTES", least=1)
+    usage_retention_days: int = flag(
+        400, "keep each day's usage in Redis this long; 0 keeps none", "DAYS", most=36_500
+    )
     api_key: str | None = flag(
         None, "sent to the engines; clients need it too, unless they have their own", "KEY"
     )

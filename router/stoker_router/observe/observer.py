@@ -13,6 +13,7 @@ from stoker.wire.usage import Usage
 from stoker_router.handoff.kept import KeptRequests
 from stoker_router.metrics import Metrics
 from stoker_router.observe.learner import Learner
+from stoker_router.observe.meter import Meter
 from stoker_router.observe.sampler import Sampler
 from stoker_router.proxy.attempt import Attempt
 from stoker_router.settings import Settings
@@ -34,6 +35,7 @@ class Observer:
         metrics: Metrics,
         learner: Learner | None,
         kept: KeptRequests,
+        meter: Meter,
         tasks: Tasks,
     ) -> None:
         self.traces = _traces(settings)
@@ -41,6 +43,7 @@ class Observer:
         self._metrics = metrics
         self._learner = learner
         self._kept = kept
+        self._meter = meter
         self._sampler = Sampler(tasks)
         self._second = self._logged = 0
 
@@ -74,6 +77,8 @@ class Observer:
         if call.is_continuation:
             first = None  # the client had its first token long ago
         if not retried:
+            if call.api.computes:
+                self._meter.count(attempt, usage)
             tenant = call.tenant.metrics
             tenant.requests("ok" if outcome < 400 else "left" if outcome == 499 else "failed").inc()
             if first and outcome < 400:

@@ -1,4 +1,4 @@
-"""The tokens that a call counts against its tenant's limit."""
+"""The tokens that a call costs its tenant, in its rate limit and in the ledger."""
 
 from time import monotonic
 
@@ -22,17 +22,38 @@ def advance_charge(call: Call) -> int:
     return call.prompt_tokens + call.sequences * min(answer, _MOST_ANSWER_IN_ADVANCE)
 
 
-def final_charge(attempt: Attempt, usage: Usage | None) -> int:
-    """Where the engine has not said, the time that the request ran stands in."""
-    call, outcome = attempt.call, attempt.exchange.outcome
-    if usage and outcome != CLIENT_LEFT:
-        return usage.prompt + usage.answer
-    if outcome == 200:  # such as a response that is made in the background
-        return call.prompt_tokens + call.sequences * (call.answer_limit or _UNKNOWN_ANSWER_TOKENS)
-    if outcome != CLIENT_LEFT:
-        return 0  # a tenant does not pay for the fleet's failures, even in mid-answer
+def final_charge(attempt: Attempt, reported: Usage | None) -> int:
+    usage, _ = used(attempt, reported)
+    return usage.prompt + usage.answer if usage else 0
+
+
+def used(attempt: Attempt, reported: Usage | None) -> tuple[Usage | None, bool]:
+    """What a call's last attempt says that the call used, and whether that is an estimate.
+
+    None if it failed: a tenant does not pay for the fleet's failures, even in mid-answer.
+    """
+    history, outcome = attempt.history, attempt.exchange.outcome
+    if reported and (outcome == 200 or history.ended_with):
+        usage = reported
+    elif history.ended_with:
+        return history.ended_with, True
+    elif outcome in (200, CLIENT_LEFT):
+        usage = Usage(attempt.call.prompt_tokens, None, _estimated_answer(attempt))
+    else:
+        return None, False
+    if moved := min(history.answer_in_prompt, usage.prompt):
+        usage = Usage(usage.prompt - moved, usage.cached, usage.answer + moved)
+    return usage, not reported or outcome == CLIENT_LEFT
+
+
+def _estimated_answer(attempt: Attempt) -> int:
+    """For a client that has left, the time that its request ran stands in."""
+    call = attempt.call
+    if attempt.exchange.outcome == 200:  # such as a response that is made in the background
+        limit = _UNKNOWN_ANSWER_TOKENS if call.answer_limit is None else call.answer_limit
+        return call.sequences * limit
     rates, lease = call.model.pool.estimates.rates, attempt.lease
     step = rates.base + rates.step * (lease.replica.in_flight + 1)
     written = int((monotonic() - (attempt.first_token_at or lease.granted_at)) / step)
     limit = written if call.answer_limit is None else call.answer_limit
-    return call.prompt_tokens + call.sequences * min(written, limit)
+    return call.sequences * min(written, limit)

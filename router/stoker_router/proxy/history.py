@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from stoker.wire.usage import Usage
 from stoker_router.fleet.endpoint import Endpoint
 
 
@@ -10,6 +11,10 @@ class CallHistory:
     """A call's failed tries so far, and what its tenant has been charged in advance."""
 
     charged_tokens: int = 0
+    #: The tokens of a stream's answer that its continuation has as prompt.
+    answer_in_prompt: int = 0
+    #: The router's own count, if it wrote a stream's last events for a replica that died.
+    ended_with: Usage | None = None
     #: Replicas that could not have served it: unreachable, without the route, or too small.
     unfit: list[str] = field(default_factory=list)
     #: Replicas that answered with an error.

@@ -11,6 +11,7 @@ from stoker.wire.holdback import HoldBack, Holder
 from stoker.wire.resumable import can_replay
 from stoker.wire.splice import Splicer, splicer_for
 from stoker.wire.transcript import Transcript
+from stoker.wire.usage import Usage
 from stoker_router.http.errors import RouterError
 from stoker_router.http.exchange import Exchange, SilenceError
 from stoker_router.http.memory import BODY_COPIES
@@ -144,7 +145,10 @@ class Streams:
                     return failure
                 if plan.edits is None:
                     stream.write(plan.ending(call.prompt_tokens))
+                    written = plan.written or plan.sent.text_events
+                    attempt.history.ended_with = Usage(call.prompt_tokens, None, written)
                     return None
+                attempt.history.answer_in_prompt = plan.written
                 body.change(plan.edits)
                 await self._keying.attach(again := replace(call, is_continuation=True), body)
                 del body  # `again` has the only reference, and drops it once it is sent
