@@ -42,6 +42,8 @@ class Metrics:
         self._of_caches()
         self._of_pacing()
         self._of_load()
+        self._of_models()
+        self._of_splits()
         self._of_handoffs()
         self._of_schemas()
 
@@ -187,6 +189,41 @@ class Metrics:
             "pool",
         )
         self.peers = gauge("peer_routers", "Other routers heard through Redis.")
+
+    def _of_models(self) -> None:
+        gauge = self._gauge
+        self.models_file_ok = gauge("models_file_ok", "0 while the models file cannot be used.")
+        self.fallbacks = self._counter(
+            "fallbacks", "Requests that went to a model's fallback.", "model", "fallback"
+        )
+        self.asleep = gauge(
+            "model_asleep",
+            "1 while a declared model has no replica, until it has been wanted for its whole wait.",
+            "model",
+        )
+        self.waking = gauge("waking_requests", "Requests that wait for a first replica.", "model")
+        self.wake_wait = self._histogram(
+            "wake_wait_seconds", "Of those that waited for one, and went on.", _SECONDS, "model"
+        )
+
+    def _of_splits(self) -> None:
+        counter, histogram, labels = self._counter, self._histogram, ("model", "pool")
+        self.pool_share = self._gauge("pool_share", "A pool's weight in a split, of 1.", *labels)
+        self.pool_requests = counter(
+            "pool_requests",
+            "Tries in a pool of a split, by outcome: ok, failed, invalid or left.",
+            *labels,
+            "outcome",
+        )
+        self.pool_tokens = counter(
+            "pool_tokens", "Their tokens, by kind: cached, uncached or answer.", *labels, "kind"
+        )
+        self.pool_first_token = histogram(
+            "pool_first_token_seconds", "From arrival, for such streams.", _SECONDS, *labels
+        )
+        self.pool_time = histogram(
+            "pool_request_seconds", "From arrival to the end of such an answer.", _SECONDS, *labels
+        )
 
     def _of_handoffs(self) -> None:
         self.moved = self._counter(

@@ -25,6 +25,7 @@ from stoker_router.admin.routes import Admin
 from stoker_router.admin.status import status_of
 from stoker_router.admin.usage import usage_route
 from stoker_router.api.routes import ClientRoutes
+from stoker_router.fleet.declarations import Declarations
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.keyers import Keyers
 from stoker_router.handoff.handoff import Handoff
@@ -35,6 +36,7 @@ from stoker_router.observe.learner import Learner
 from stoker_router.observe.meter import Meter
 from stoker_router.observe.observer import Observer
 from stoker_router.peers.peers import Peers
+from stoker_router.proxy.detours import Detours
 from stoker_router.proxy.dispatch import Dispatcher
 from stoker_router.proxy.grammars import Grammars
 from stoker_router.proxy.keying import Keying
@@ -57,6 +59,7 @@ class Router:
         self.scheduler = scheduler = Scheduler(settings.scheduling)
         keyers = Keyers(settings.tokenizer_path, settings.chat_template)
         self.fleet = Fleet(settings, scheduler, self.metrics, keyers)
+        self._declarations = Declarations(settings, self.fleet, self.metrics)
         self.port = self.admin_port = 0
         self._redis = connect(settings.redis_url) if settings.redis_url else None
         self.peers = Peers(self._redis, scheduler, self.fleet, tenants) if self._redis else None
@@ -83,8 +86,9 @@ class Router:
         )
         async_scheduler = AsyncScheduler(scheduler, self.metrics)
         retries = Retries(self.fleet, settings.retry_max_retries)
+        detours = Detours(settings, self.fleet, self._keying, self.metrics)
         dispatcher = Dispatcher(
-            self.fleet, async_scheduler, retries, self.peers, grammars, self._observer
+            self.fleet, async_scheduler, retries, self.peers, grammars, self._observer, detours
         )
         hold_back = HoldBack(settings.hold_back.lower())
         streams = Streams(self._keying, dispatcher, scheduler, self.metrics, hold_back)
@@ -136,6 +140,8 @@ class Router:
             self._tasks.supervise(partial(measure_lag, self.metrics.loop_lag))
             if self.settings.keys_file:
                 self._tasks.supervise(self._tenants.follow_file)
+            if self.settings.models_file:
+                self._tasks.supervise(self._declarations.follow_file)
             if self._learner:
                 self._tasks.supervise(self._learner.save_forever)
             if self.settings.service_discovery:

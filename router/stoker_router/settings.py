@@ -33,6 +33,14 @@ class Settings:
     chat_template: tuple[str, ...] = flag(
         (), "Jinja file; by default what the replicas report", "[MODEL=]FILE"
     )
+    model_alias: tuple[str, ...] = flag(
+        (), "another name for a model; it may be a glob, and '*' is any unknown name", "NAME=MODEL"
+    )
+    models_file: str | None = flag(
+        None,
+        "aliases, splits, fallbacks and models that may have no replica; it is reloaded",
+        "FILE",
+    )
     policy: Policy = flag(  # noqa: RUF009
         Policy.PREFIX, "prefix (or cache_aware), round_robin or least_load", "POLICY"
     )

@@ -135,19 +135,28 @@ read_pod = msgspec.json.Decoder(Pod).decode
 
 
 def routable_pods(
-    pods: Collection[Pod], models: Mapping[str, str], now: float, deadline: float
+    pods: Collection[Pod],
+    models: Mapping[str, str],
+    now: float,
+    deadline: float,
+    patience: Mapping[str, float] | None = None,
 ) -> set[str]:
     """The pods that get traffic. `models` says what each pod that answers is serving.
 
     A pod that only the gate holds back gets traffic cold, once the deadline has passed or its
-    model has no other pod, so that serving outlives the operator.
+    model has no other pod, so that serving outlives the operator. Where a model's requests can
+    wait, its first pod is given that model's `patience` to get warm.
     """
     staying = [pod for pod in pods if not pod.is_leaving]
     ready = {pod.name for pod in staying if pod.holds("Ready")}
     served = {models[name] for name in ready if name in models}
 
     def is_alone(pod: Pod) -> bool:
-        return models[pod.name] not in served if pod.name in models else not served
+        if pod.name not in models:
+            return not (served or patience)
+        seconds = patience.get(models[pod.name]) if patience else None
+        is_warming = bool(seconds and pod.containers_ready_for(now) < seconds)
+        return models[pod.name] not in served and not is_warming
 
     return ready | {
         pod.name

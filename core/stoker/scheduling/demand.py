@@ -44,6 +44,10 @@ class Demand:
     may_wait: bool = True
     #: The router's memory that it takes while it waits.
     bytes: int = 0
+    #: What the client calls its conversation, if it does.
+    session: str = ""
+    #: For a model that is split: its own pool, and then the others. The scheduler fills it in.
+    pools: tuple[str, ...] = ()
 
     def key_for(self, rendering: str) -> Key | None:
         return self.other_keys.get(rendering, self.key) if self.other_keys else self.key

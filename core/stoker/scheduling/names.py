@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Set
 
+from stoker.scheduling.catalog import Catalog
 from stoker.scheduling.demand import Cause, Refusal
 from stoker.scheduling.pool import Pool
 
@@ -10,26 +11,42 @@ DEFAULT_MODEL = "default"
 
 
 def resolve(
-    name: str, pools: Mapping[str, Pool], allowed: Set[str] | None, is_fleet_known: bool
+    name: str,
+    pools: Mapping[str, Pool],
+    catalog: Catalog,
+    allowed: Set[str] | None,
+    is_fleet_known: bool,
 ) -> tuple[str, str] | Refusal:
     """The model and the adapter that a name means, among a tenant's `allowed` models.
 
-    While a worker has not said what it serves, an unknown name may be that worker's.
+    An alias comes before the name of a model that is served, and a glob after it. While a worker
+    has not said what it serves, an unknown name may be that worker's.
     """
-    found = (name, "") if name in pools else _find(name, pools, allowed, is_fleet_known)
+    meant = catalog.unaliased(name) if catalog.aliases else name
+    found = _find(meant, pools, catalog, allowed, is_fleet_known)
+    if isinstance(found, Refusal) and meant == name and (caught := catalog.by_glob(name)):
+        found = _find(caught, pools, catalog, allowed, is_fleet_known)
     if isinstance(found, tuple) and allowed is not None and found[0] not in allowed:
         return Refusal(Cause.MODEL_NOT_ALLOWED, f"this key may not use {found[0]}")
     return found
 
 
 def _find(
-    name: str, pools: Mapping[str, Pool], allowed: Set[str] | None, is_fleet_known: bool
+    name: str,
+    pools: Mapping[str, Pool],
+    catalog: Catalog,
+    allowed: Set[str] | None,
+    is_fleet_known: bool,
 ) -> tuple[str, str] | Refusal:
+    if name in pools:
+        return name, ""
     for model in pools:
         if name.startswith(f"{model}:"):
             return model, name[len(model) + 1 :]
     visible = [
-        m for m, pool in pools.items() if pool.replicas and (allowed is None or m in allowed)
+        model
+        for model, pool in pools.items()
+        if (pool.replicas or model in catalog.models) and (allowed is None or model in allowed)
     ]
     base, _, adapter = name.partition(":")
     if base == DEFAULT_MODEL and len(visible) == 1:

@@ -65,6 +65,8 @@ def eligible_replicas(pool: Pool, demand: Demand) -> int:
         bits &= ~_bits_of(pool, demand.excluded)
     if demand.last_resort:
         bits = bits & ~_bits_of(pool, demand.last_resort) or bits
+    if demand.pools:
+        bits = _in_first_pool(pool, demand.pools, bits)
     if bits & pool.draining_bits and (staying := bits & ~pool.draining_bits):
         bits = staying | _still_holding(pool, demand, bits & pool.handing_off_bits, staying)
     return bits
@@ -93,6 +95,16 @@ def choose(
         return Choice(replicas[first], Reason.ROUND_ROBIN)
     idlest = min(replicas[first:] + replicas[:first], key=_BY_LOAD)
     return Choice(idlest, Reason.LEAST_LOAD if policy is Policy.LEAST_LOAD else Reason.UNKEYED)
+
+
+def _in_first_pool(pool: Pool, names: Iterable[str], bits: int) -> int:
+    """Those of the first named pool that has any that stay. With none, any replica will do."""
+    found = 0
+    for name in names:
+        found |= bits & pool.bits_by_pool.get(name, 0)
+        if found & ~pool.draining_bits:
+            break
+    return found or bits
 
 
 def _still_holding(pool: Pool, demand: Demand, draining: int, staying: int) -> int:

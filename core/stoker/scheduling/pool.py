@@ -44,6 +44,8 @@ class Pool:
         #: The replicas that are being drained, and those of them that still serve their own.
         self.draining_bits = self.handing_off_bits = 0
         self.bits_by_capabilities: dict[Capabilities, int] = {}
+        #: By `Capabilities.pool`.
+        self.bits_by_pool: dict[str, int] = {}
         #: Rises whenever a replica comes, goes or changes.
         self.version = 0
         self._reuse = 0.0
@@ -186,5 +188,8 @@ class Pool:
         groups = self.bits_by_capabilities = {}
         for replica in listed:
             groups[replica.capabilities] = groups.get(replica.capabilities, 0) | replica.bit
+        named = self.bits_by_pool = {}
+        for capabilities, bits in groups.items():
+            named[capabilities.pool] = named.get(capabilities.pool, 0) | bits
         self.popularity.fit(len(self.serving))
         self.version += 1

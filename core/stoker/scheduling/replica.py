@@ -20,6 +20,8 @@ class Capabilities(NamedTuple):
     rendering: str = ""
     #: Routes that it has been found not to serve.
     missing_routes: frozenset[str] = frozenset()
+    #: The group of like workers that it belongs to, which is scaled and given a weight as one.
+    pool: str = ""
 
 
 @dataclass(slots=True, eq=False)

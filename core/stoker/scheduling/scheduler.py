@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from stoker.scheduling import names
 from stoker.scheduling.admission import Admission
 from stoker.scheduling.bookings import Bookings, Lease
+from stoker.scheduling.catalog import Catalog
 from stoker.scheduling.conversations import Turn
 from stoker.scheduling.demand import Cause, Demand, Refusal
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS
@@ -19,6 +20,7 @@ from stoker.scheduling.pool import Pool
 from stoker.scheduling.queue import FairQueue, Ticket
 from stoker.scheduling.replica import ReplicaSet
 from stoker.scheduling.sharing import PoolUpdate, Sharing
+from stoker.scheduling.split import Split
 
 #: While tickets wait, call `poll` this often: room also comes with time alone.
 POLL_SECONDS = 0.005
@@ -49,6 +51,7 @@ class _Model:
         self.bookings = Bookings(self.pool, self.sharing)
         self.admission = Admission(self.pool, self.bookings)
         self.pacer = Pacer(self.pool, options.queue_timeout)
+        self.split = Split()
         self.queue, self.held = self.admission.queue, self.pacer.held
         #: The pool's version when the tickets' eligible replicas were last worked out.
         self.filtered_at = 0
@@ -68,6 +71,7 @@ class Scheduler:
     def __init__(self, options: Options = Options()) -> None:
         #: Workers' reports and other routers' updates go straight to these.
         self.pools: dict[str, Pool] = {}
+        self.catalog = Catalog()
         self._options = options
         self._models: dict[str, _Model] = {}
 
@@ -75,6 +79,12 @@ class Scheduler:
         model = self._models[name] = _Model(name, self._options)
         self.pools[name] = model.pool
         return model.pool
+
+    def declare(self, catalog: Catalog) -> None:
+        """Its models must have been added."""
+        self.catalog = catalog
+        for name, model in self._models.items():
+            model.split.shares = catalog.models[name].split if name in catalog.models else {}
 
     def remove_model(self, name: str) -> None:
         """It must have no replica left, and so no ticket that `poll` has not refused."""
@@ -108,17 +118,22 @@ class Scheduler:
         self, name: str, allowed: Set[str] | None = None, is_fleet_known: bool = True
     ) -> tuple[str, str] | Refusal:
         """The model and the adapter that a client means by this name."""
-        return names.resolve(name, self.pools, allowed, is_fleet_known)
+        return names.resolve(name, self.pools, self.catalog, allowed, is_fleet_known)
 
     def submit(self, demand: Demand, now: float) -> Lease | Ticket | Refusal:
         """Call `poll` after getting a ticket: its turn may have come already."""
         model = self._models.get(demand.model)
-        if model is None or not (eligible := eligible_replicas(model.pool, demand)):
+        if model is None:
             return _no_replica(demand)
-        model.advance(now)
-        options, turn, with_room = self._options, None, eligible
+        options, turn = self._options, None
         if demand.key and options.policy is Policy.PREFIX and not demand.pinned:
             turn = model.pool.conversations.turn_of(demand.key, demand.tenant, now)
+        if model.split.shares and not (demand.pools or demand.pinned):
+            demand.pools = model.split.pools_for(demand, turn)
+        with_room = eligible = eligible_replicas(model.pool, demand)
+        if not eligible:
+            return _no_replica(demand)
+        model.advance(now)
         if demand.may_wait and options.has_queue:
             model.admission.note_arrival(demand.tenant, now)
             if turn and options.paces:

@@ -143,9 +143,9 @@ class ClientRoutes:
 
     async def _model(self, name: str, tenant: Tenant, request: Request) -> Response:
         model, adapter = self._fleet.resolve(name, tenant.models)
-        _require_replica(model)
         if card := model.cards.get(adapter or model.name):
             return json_response(card)
+        _require_replica(model)
         raise RouterError(404, "model_not_found", f"no replica lists the model {name[:200]!a}")
 
     async def _model_info(self, tenant: Tenant, request: Request) -> Response:

@@ -47,7 +47,10 @@ class Discovery:
             self._incarnations[name] = pods[name].incarnation(port)
             fleet.add(name, pods[name].url(port))
         models = {n: m.model.name for n, m in fleet.monitors.items() if m.model and m.is_healthy}
-        serving = routable_pods(pods.values(), models, time(), self._settings.warm_deadline_secs)
+        # The other half of a request's wait may have gone into starting the pod.
+        patience = {n: m.wait_seconds / 2 for n, m in fleet.models.items() if m.wait_seconds}
+        deadline = self._settings.warm_deadline_secs
+        serving = routable_pods(pods.values(), models, time(), deadline, patience)
         old_revisions = {pod.revision for pod in pods.values() if pod.is_leaving}
         for name, monitor in fleet.monitors.items():
             if pods[name].is_leaving:
@@ -55,7 +58,7 @@ class Discovery:
                 monitor.begin_leaving(pods[name].grace_seconds / 2)
             if old_revisions:
                 monitor.has_new_revision = pods[name].revision not in old_revisions
-            monitor.worker.group = pods[name].metadata.labels.get("stoker.dev/pool", "")
+            monitor.set_pool(pods[name].metadata.labels.get("stoker.dev/pool", ""))
             monitor.set_pod_ready(name in serving)
         # A LeaderWorkerSet names the pod on node N after its leader: LEADER-N.
         for pod in self.pods.items.values():

@@ -1,7 +1,7 @@
 """Every worker, grouped by the model that it serves."""
 
 import asyncio
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -12,8 +12,10 @@ from stoker.runtime.tasks import Tasks
 from stoker.scheduling.demand import Refusal
 from stoker.scheduling.names import DEFAULT_MODEL
 from stoker.scheduling.scheduler import Scheduler
+from stoker_router.fleet.cards import alias_cards
 from stoker_router.fleet.keyers import Keyers
 from stoker_router.fleet.model import Model
+from stoker_router.fleet.models_file import ModelsFile
 from stoker_router.fleet.monitor import Monitor
 from stoker_router.fleet.warmed import RecentlyWarmed
 from stoker_router.fleet.worker import Worker
@@ -47,6 +49,7 @@ class Fleet:
         self._loops: dict[str, list[asyncio.Task[None]]] = {}
         self._retiring: set[Monitor] = set()
         self._warmed = RecentlyWarmed()
+        self._worker_pools: Mapping[str, str] = {}
 
     def start(self) -> None:
         for url in worker_names(self._settings.worker_urls):
@@ -63,9 +66,22 @@ class Fleet:
         while self.models:
             await self.models.popitem()[1].close()
 
+    def declare(self, file: ModelsFile) -> None:
+        moved = {path for path, _ in file.paths.items() ^ self._keyers.paths.items()}
+        self._keyers.paths, self._worker_pools = file.paths, file.worker_pools
+        for name in {*self.models, *file.catalog.models}:
+            model = self._model_named(name)
+            model.declare(file.catalog.models.get(name))
+            model.reload_files(moved)
+        self._scheduler.declare(file.catalog)
+        if not self._settings.service_discovery:
+            for name, monitor in self.monitors.items():
+                monitor.set_pool(file.worker_pools.get(name, ""))
+
     def add(self, name: str, url: str) -> None:
         worker = Worker(name, url, self._settings.api_key)
         monitor = self.monitors[name] = Monitor(worker, self._settings, self._model_named)
+        monitor.set_pool(self._worker_pools.get(name, ""))
         loops = monitor.probe_forever, monitor.test_when_in_doubt
         self._loops[name] = [self._tasks.supervise(loop) for loop in loops]
 
@@ -99,11 +115,12 @@ class Fleet:
 
     @property
     def can_serve(self) -> bool:
-        return any(model.pool.serving for model in self.models.values())
+        return any(model.pool.serving or model.is_asleep for model in self.models.values())
 
     def model_cards(self, allowed: Set[str] | None) -> dict[str, dict[str, Any]]:
         names = sorted(name for name in self.models if allowed is None or name in allowed)
-        return {id_: card for name in names for id_, card in self.models[name].cards.items()}
+        cards = {id_: card for name in names for id_, card in self.models[name].cards.items()}
+        return cards | alias_cards(self._scheduler.catalog.aliases, cards)
 
     def resolve(self, name: Any, allowed: Set[str] | None) -> tuple[Model, str]:
         """The model and the adapter for a request's `model`, among a tenant's models."""
@@ -153,6 +170,6 @@ class Fleet:
                 model.tick(seconds)
                 # A worker that has not answered yet may be loading this model.
                 is_gone = model.empty_for > FORGET_SECONDS and self._knows_every_worker()
-                if is_gone and not (model.queue or model.pacer.held):
+                if is_gone and not (model.declared or model.queue or model.pacer.held):
                     self._scheduler.remove_model(model.name)
                     await self.models.pop(model.name).close()

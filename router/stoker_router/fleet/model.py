@@ -2,17 +2,21 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Set
 from contextlib import suppress
 from time import monotonic
 from typing import Any
 
 from stoker.gossip import Warmed
 from stoker.runtime.tasks import Tasks
+from stoker.scheduling.catalog import Declaration
 from stoker.scheduling.mirror import CacheMirror
+from stoker.scheduling.pool_demand import PoolDemand
 from stoker.scheduling.scheduler import Scheduler
 from stoker.scheduling.traits import traits_of
 from stoker.wire.reports import ServerInfo
 from stoker_router.fleet.account import MissAccount
+from stoker_router.fleet.cards import own_card
 from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.fleet.keyers import Keyers
 from stoker_router.fleet.kv_follower import KvFollower
@@ -25,8 +29,6 @@ from stoker_router.settings import Settings
 _UNKNOWN_CACHE_TOKENS = 500_000
 # A replica is worth more with its tokenizer, but not worth waiting for a slow download.
 _TOKENIZER_WAIT_SECONDS = 10
-#: The autoscaling signal is smoothed over this long.
-_DEMAND_SECONDS = 15
 
 
 class Model:
@@ -53,8 +55,11 @@ class Model:
         self.keys_counted = children(metrics.keys, [name])
         #: Seconds without any replica.
         self.empty_for = 0.0
+        self.declared: Declaration | None = None
+        self.demand = PoolDemand()
+        #: Seconds for which it has been asked for, and no replica has served.
+        self._wanted_for = 0.0
         self._loaded: dict[str, tuple[Rendering, asyncio.Task[None]]] = {}
-        self._demand: dict[str, float] = {}
         self._scheduler = scheduler
         self._metrics = metrics
         self._mirror_budget = settings.max_index_blocks
@@ -62,6 +67,18 @@ class Model:
         self._keyers = keyers
         self._warmed = warmed
         metrics.watch_model(name, self.pool, self.queue, self.pacer)
+        metrics.asleep.labels(name).set_function(lambda: self.is_asleep)
+        metrics.waking.labels(name).set_function(lambda: self.demand.waking)
+
+    @property
+    def wait_seconds(self) -> float:
+        """How long a request waits for its first replica."""
+        return self.declared.wait_seconds if self.declared else 0
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether it has no replica, and that is no outage yet."""
+        return not self.pool.serving and self._wanted_for < self.wait_seconds
 
     @property
     def identities(self) -> list[Identity]:
@@ -74,7 +91,24 @@ class Model:
         """The entries of `/v1/models`: all that any replica serves, with the largest context."""
         by_context = sorted(self.identities, key=lambda identity: identity.context_tokens)
         cards = {name: card for identity in by_context for name, card in identity.cards.items()}
+        if self.declared and not cards:
+            return {self.name: own_card(self.name)}
         return {name: cards[name] for name in sorted(cards, key=lambda n: (n != self.name, n))}
+
+    def declare(self, declared: Declaration | None) -> None:
+        self.declared = declared
+        self._metrics.pool_share.remove_by_labels({"model": self.name})
+        for pool, share in declared.split.items() if declared else ():
+            self._metrics.pool_share.labels(self.name, pool).set(share)
+        self._publish_demand(0)
+
+    def reload_files(self, paths: Set[str]) -> None:
+        """The files that workers report under these paths are now found elsewhere."""
+        for name, (rendering, loading) in self._loaded.items():
+            info = rendering.info
+            if not paths.isdisjoint((info.tokenizer_path or info.model_path, info.chat_template)):
+                loading.cancel()
+                self._loaded[name] = rendering, self._tasks.supervise(rendering.load)
 
     def rendering_of(self, info: ServerInfo) -> Rendering:
         """How a worker that says this of itself renders. A new one begins to load."""
@@ -128,19 +162,18 @@ class Model:
         self._scheduler.tick(self.name, monotonic())
         self.account.tick(self.pacer.cache_need(), monotonic())
         self.empty_for = 0 if self.endpoints else self.empty_for + seconds
-        in_flight = dict.fromkeys(self._demand, 0.0)
-        waiting = (len(self.queue) + len(self.pacer.held)) / max(len(self.endpoints), 1)
-        for endpoint in self.endpoints.values():
-            group = endpoint.worker.group
-            in_flight[group] = in_flight.get(group, 0) + endpoint.replica.own_in_flight + waiting
-        for group, now in in_flight.items():
-            before = self._demand.get(group, 0.0)
-            self._demand[group] = before + (now - before) * min(seconds / _DEMAND_SECONDS, 1)
-            self._metrics.demand.labels(self.name, group).set(self._demand[group])
+        self._publish_demand(seconds)
+        is_wanted = not self.pool.serving and any(self.demand.by_pool.values())
+        self._wanted_for = self._wanted_for + seconds if is_wanted else 0
 
     async def close(self) -> None:
         self._metrics.forget(model=self.name)
         await self._tasks.stop()
+
+    def _publish_demand(self, seconds: float) -> None:
+        self.demand.update(self.pool, [*self.queue, *self.pacer.held], self.declared, seconds)
+        for pool, requests in self.demand.by_pool.items():
+            self._metrics.demand.labels(self.name, pool).set(requests)
 
     def _recount(self) -> None:
         endpoints = self.endpoints.values()

@@ -86,6 +86,11 @@ class Monitor:
                 self.probed.clear()
                 self._probe_now.set()
 
+    def set_pool(self, name: str) -> None:
+        if name != self.worker.group:
+            self.worker.group = name
+            self._publish()
+
     def begin_leaving(self, seconds: float) -> None:
         """Its pod is being deleted. If it was serving, it has this long to hand off."""
         if not self.worker.is_leaving:
@@ -272,6 +277,7 @@ class Monitor:
                 identity.adapters,
                 endpoint.rendering.name,
                 frozenset(self._missing_routes),
+                pool=self.worker.group,
             )
             self.model.pool.update(endpoint.replica.name, is_serving, capabilities)
             self.model.pool.set_draining(endpoint.replica.name, drain is not None, is_handing_off)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stoker.scheduling.names import DEFAULT_MODEL
 from stoker.wire.apis import RESPONSES, Api, Shape, is_true
 from stoker.wire.body import Body
 from stoker_router.fleet.fleet import Fleet
@@ -10,7 +11,7 @@ from stoker_router.http import headers
 from stoker_router.http.errors import RouterError
 from stoker_router.http.memory import memory_of_body
 from stoker_router.http.server import Request
-from stoker_router.proxy.call import Call
+from stoker_router.proxy.call import Call, served_name
 from stoker_router.proxy.keying import Keying
 from stoker_router.settings import Settings
 from stoker_router.tenancy import rules
@@ -36,7 +37,12 @@ class Intake:
         call.adapter = adapter
         if api is RESPONSES and (previous := fields.get("previous_response_id")) is not None:
             call.model, call.pinned = self._holder_of(previous, tenant, 400)
-        if api.computes and (edits := self._edits(call, fields)):
+        edits = self._edits(call, fields) if api.computes else {}
+        if _is_unknown_to_engines(
+            fields.get("model"), served := served_name(call.model, adapter), adapter
+        ):
+            edits["model"] = served
+        if edits:
             body.change(edits)
         if is_true(fields.get("stream")) and api.computes and api.shape is not Shape.EMBEDDING:
             client.expect_stream(api.shape, call.routing_headers)
@@ -61,9 +67,6 @@ class Intake:
             rules.refuse_internal_fields(fields)
         if call.tenant.is_isolated or "cache_salt" in fields:
             edits |= rules.salt_edits(call.tenant, call.api, fields)
-        if call.adapter and fields["model"] == call.adapter:
-            # The engine lists an adapter under its bare name, but would run the base model for it.
-            edits["model"] = f"{call.model.name}:{call.adapter}"
         return edits
 
     def _call(self, api: Api, model: Model, tenant: Tenant, request: Request, path: str) -> Call:
@@ -73,6 +76,8 @@ class Intake:
         call = Call(api, model, tenant, request.arrived, method, target, passed, allowance)
         call.client_id = request.headers.get(b"x-request-id", b"")
         call.traceparent = request.headers.get(b"traceparent", b"")
+        if model.declared:
+            call.session = request.headers.get(b"x-session-id", b"").decode("latin-1")
         return call
 
     def _holder_of(self, response_id: Any, tenant: Tenant, status: int) -> tuple[Model, str]:
@@ -83,3 +88,12 @@ class Intake:
                     return self._fleet.resolve(model.name, tenant.models)[0], name
         message = "no such response: this tenant did not make it, or its replica has gone"
         raise RouterError(status, "response_not_found", message)
+
+
+def _is_unknown_to_engines(given: str | None, served: str, adapter: str) -> bool:
+    """The engine would repeat an alias in its answer, and run the base model for an adapter's
+    bare name.
+    """
+    if given == served:
+        return False
+    return (given or DEFAULT_MODEL) != (f"{DEFAULT_MODEL}:{adapter}" if adapter else DEFAULT_MODEL)

@@ -14,6 +14,7 @@ from stoker_router.handoff.kept import KeptRequests
 from stoker_router.metrics import Metrics
 from stoker_router.observe.learner import Learner
 from stoker_router.observe.meter import Meter
+from stoker_router.observe.pools import count_for_pool
 from stoker_router.observe.sampler import Sampler
 from stoker_router.proxy.attempt import Attempt
 from stoker_router.settings import Settings
@@ -89,6 +90,8 @@ class Observer:
             key = attempt.lease.key
             if isinstance(key, MediaKey) and usage.prompt and call.sequences == 1:
                 endpoint.rendering.keyer.media_sizes.learn(key, usage.prompt)
+        if call.pools and _has_reached_replica(attempt):
+            count_for_pool(self._metrics, attempt, usage, now)
         # A replica that has left has taken its series with it.
         if call.model.pool.has(endpoint.replica) and _has_reached_replica(attempt):
             metrics = endpoint.metrics

@@ -35,7 +35,7 @@ class Attempt:
 
     @property
     def routing_headers(self) -> bytes:
-        return routing_headers(self.lease)
+        return routing_headers(self.call, self.lease)
 
     async def send(self) -> None:
         """Returns at the first output, or at the end if that comes first."""

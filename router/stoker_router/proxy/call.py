@@ -2,10 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
+from urllib.parse import quote
 
 from stoker.prompts.blocks import Key
 from stoker.scheduling.bookings import Lease
+from stoker.scheduling.catalog import LONGEST_NAME
 from stoker.scheduling.demand import Demand
 from stoker.wire.apis import Api, answer_limit, is_true, sequences_of
 from stoker.wire.body import Body
@@ -46,6 +49,11 @@ class Call:
     client_id: bytes = b""
     traceparent: bytes = b""
     adapter: str = ""
+    #: The client's x-session-id.
+    session: str = ""
+    #: As in `Demand`. Its retries keep the order that its first try got.
+    pools: tuple[str, ...] = ()
+    has_fallen_back: bool = False
     #: The one replica that can answer.
     pinned: str | None = None
     constraint: Constraint | None = None
@@ -76,9 +84,15 @@ class Call:
         """A guess, if it has no key."""
         return self.key.tokens if self.key else self.body_bytes // 4
 
+    @property
+    def waiting_bytes(self) -> int:
+        """A list of token ids takes far more memory than its text, and counts as a larger body."""
+        size = max(self.body_bytes + len(self.headers), self.allowance.request // BODY_COPIES)
+        return size + _OVERHEAD_BYTES
+
     def routing_headers(self) -> bytes:
         """Where it is now. Empty while it waits in the queue."""
-        return routing_headers(self.lease) if self.lease else b""
+        return routing_headers(self, self.lease) if self.lease else b""
 
     def set_body(self, body: Body) -> None:
         self.body, self.body_bytes = body, len(body.raw)
@@ -87,6 +101,13 @@ class Call:
         self.streams = is_true(body.fields.get("stream"))
         self.sequences = sequences_of(self.api.shape, body.fields)
 
+    def fall_back_to(self, spare: "Call") -> None:
+        """Become that copy of itself, which is for another model."""
+        assert spare.body
+        self.model, self.adapter, self.pools = spare.model, spare.adapter, spare.pools
+        self.key, self.other_keys, self.has_fallen_back = spare.key, spare.other_keys, True
+        self.set_body(spare.body)
+
     def demand(
         self, is_first_try: bool, excluded: Collection[str], last_resort: Collection[str]
     ) -> Demand:
@@ -94,8 +115,6 @@ class Call:
         key, body = self.key, self.body
         adapter = self.adapter or (body and body.fields.get("lora_path"))
         longest_prompt = key.longest or key.tokens if key else 0
-        # A list of token ids takes far more memory than its text, and counts as a larger body.
-        size = max(self.body_bytes + len(self.headers), self.allowance.request // BODY_COPIES)
         return Demand(
             model=self.model.name,
             tenant=self.tenant.share,
@@ -111,10 +130,26 @@ class Call:
             excluded=excluded,
             last_resort=last_resort,
             may_wait=is_first_try and self.api.computes,
-            bytes=size + _OVERHEAD_BYTES,
+            bytes=self.waiting_bytes,
+            session=self.session,
+            pools=self.pools,
         )
 
 
-def routing_headers(lease: Lease) -> bytes:
+def served_name(model: Model, adapter: str) -> str:
+    """What the engine is asked for, and repeats in its answer."""
+    return f"{model.name}:{adapter}" if adapter else model.name
+
+
+def routing_headers(call: Call, lease: Lease) -> bytes:
     name, reason = lease.replica.name, lease.choice.reason
-    return f"x-stoker-replica: {name}\r\nx-stoker-reason: {reason}\r\n".encode()
+    pool = lease.replica.capabilities.pool if call.pools else ""
+    of_model = _model_headers(served_name(call.model, call.adapter[:LONGEST_NAME]), pool)
+    return f"x-stoker-replica: {name}\r\nx-stoker-reason: {reason}\r\n{of_model}".encode()
+
+
+@lru_cache(maxsize=1024)
+def _model_headers(model: str, pool: str) -> str:
+    """An adapter's name comes from the client, and may hold anything."""
+    lines = f"x-stoker-model: {quote(model, safe='/:@+', errors='replace')}\r\n"
+    return f"{lines}x-stoker-pool: {pool}\r\n" if pool else lines

@@ -1,5 +1,6 @@
 """Get a lease for a call, send it, and try other replicas when that fails."""
 
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from stoker_router.peers.peers import Peers
 from stoker_router.proxy import billing
 from stoker_router.proxy.attempt import Attempt
 from stoker_router.proxy.call import Call
+from stoker_router.proxy.detours import Detours
 from stoker_router.proxy.grammars import Grammars
 from stoker_router.proxy.history import CallHistory
 from stoker_router.proxy.retries import Retries, is_retryable
@@ -37,6 +39,7 @@ class Dispatcher:
         peers: Peers | None,
         grammars: Grammars,
         listener: Listener,
+        detours: Detours,
     ) -> None:
         self._fleet = fleet
         self._scheduler = scheduler
@@ -44,9 +47,13 @@ class Dispatcher:
         self._peers = peers
         self._grammars = grammars
         self._listener = listener
+        self._detours = detours
 
     async def open(self, call: Call) -> Attempt:
         """The attempt that the client will get, at its first output or its end. `close` it."""
+        call.model.demand.was_asked = True
+        if not call.model.pool.serving:
+            await self._detours.wait_for_replica(call)
         if call.grammar is None:
             return await self._send_with_retries(await self._first_attempt(call))
         async with self._grammars.trial(call.grammar):
@@ -86,7 +93,10 @@ class Dispatcher:
                 await self._fleet.wait_for_new_workers()
                 result = await self._acquire(call, history, is_first_try=False)
             if isinstance(result, Refusal):
-                raise RouterError.refusing(result)
+                if (found := await self._fall_back(call, history)) is None:
+                    raise RouterError.refusing(result)
+                spare, result = found
+                call.fall_back_to(spare)
         except BaseException:
             if history.charged_tokens:
                 call.tenant.spend(0, -history.charged_tokens)
@@ -96,10 +106,19 @@ class Dispatcher:
     async def _next_attempt(self, failed: Attempt, call: Call) -> Attempt | None:
         """An attempt on another replica, if one is left. The failed one is then closed."""
         result = await self._acquire(call, failed.history, is_first_try=False)
-        if isinstance(result, Refusal):
+        if isinstance(result, Lease):
+            self.close(failed, retried=True)
+            return Attempt(call, result, failed.history)
+        is_invalid = 400 <= failed.exchange.outcome < 429
+        if is_invalid or (found := await self._fall_back(call, failed.history)) is None:
             return None
-        self.close(failed, retried=True)
-        return Attempt(call, result, failed.history)
+        self.close(failed, retried=True)  # while the call is still its own model's
+        call.fall_back_to(found[0])
+        return Attempt(call, found[1], failed.history)
+
+    async def _fall_back(self, call: Call, history: CallHistory) -> tuple[Call, Lease] | None:
+        acquire = partial(self._acquire, history=history, is_first_try=True)
+        return await self._detours.fall_back(call, acquire)
 
     async def _acquire(
         self, call: Call, history: CallHistory, is_first_try: bool
@@ -110,6 +129,7 @@ class Dispatcher:
             last_resort += self._grammars.failed_on(call.grammar, call.model)
         demand = call.demand(is_first_try, history.unfit + history.refused_by, last_resort)
         result = await self._scheduler.acquire(demand, call.tenant.metrics)
+        call.pools = demand.pools
         # Its grammar may have killed replicas while it waited.
         if call.grammar and (refusal := self._grammars.refusal(call.grammar)):
             if isinstance(result, Lease):

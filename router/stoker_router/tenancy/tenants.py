@@ -9,6 +9,7 @@ from pathlib import Path
 from time import monotonic
 
 from stoker.errors import StokerError
+from stoker.runtime.following import changes
 from stoker.scheduling.bucket import Bucket
 from stoker.scheduling.demand import TenantShare
 from stoker_router.http.errors import RouterError
@@ -78,25 +79,14 @@ class Tenants:
 
     async def follow_file(self) -> None:
         """A file that cannot be used leaves the keys as they were."""
-        last: str | tuple[str] | None = self._text
-        settled = last
-        while True:
-            await asyncio.sleep(self._settings.health_check_interval_secs)
-            try:
-                now: str | tuple[str] = await asyncio.to_thread(self._read)
-            except StokerError as error:
-                now = (str(error),)
-            # It is taken once it has been the same twice, since it may be half written.
-            if now == last != settled:
-                settled = now
-                self._metrics.keys_file_ok.set(await self._reload(now))
-            last = now
+        seconds = self._settings.health_check_interval_secs
+        async for content in changes(self._read, self._text, seconds):
+            self._metrics.keys_file_ok.set(await self._reload(content))
 
-    async def _reload(self, content: str | tuple[str]) -> bool:
-        """`content` is the text, or why there is none."""
+    async def _reload(self, content: str | StokerError) -> bool:
         try:
-            if isinstance(content, tuple):
-                raise StokerError(*content)
+            if isinstance(content, StokerError):
+                raise content
             self._apply(entries := await asyncio.to_thread(self._parsed, content))
         except StokerError as error:
             log.warning("the keys stay as they were: %s", error)

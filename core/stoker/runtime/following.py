@@ -1,0 +1,26 @@
+"""Follow a file that may be changed while the process runs."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+from stoker.errors import StokerError
+
+
+async def changes(
+    read: Callable[[], str], known: str | None, seconds: float
+) -> AsyncIterator[str | StokerError]:
+    """Each new text, or why there is none, once it has been the same twice: it may be half
+    written.
+    """
+    last: str | tuple[str] | None = known
+    settled = last
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            now: str | tuple[str] = await asyncio.to_thread(read)
+        except StokerError as error:
+            now = (str(error),)
+        if now == last != settled:
+            settled = now
+            yield StokerError(*now) if isinstance(now, tuple) else now
+        last = now

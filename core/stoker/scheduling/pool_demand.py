@@ -1,0 +1,62 @@
+"""The signal that pools are scaled on: their open and waiting requests."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from stoker.scheduling.catalog import Declaration
+from stoker.scheduling.pool import Pool
+from stoker.scheduling.queue import Ticket
+
+_SMOOTHING_SECONDS = 15
+#: A request may begin and end between two looks, and must still keep its pool from going to zero.
+#: From the first value down to the second takes about 70 s, longer than between two scrapes.
+_AFTER_ANY_REQUEST, _NEGLIGIBLE = 0.1, 0.001
+
+
+class PoolDemand:
+    """One model's smoothed demand, by pool. It is exactly 0 for a pool that nobody wants."""
+
+    def __init__(self) -> None:
+        self.by_pool: dict[str, float] = {}
+        #: The requests that wait for the model's first replica.
+        self.waking = 0
+        #: Set for each request, wherever it is served in the end.
+        self.was_asked = False
+
+    def update(
+        self, pool: Pool, tickets: Iterable[Ticket], declared: Declaration | None, seconds: float
+    ) -> None:
+        """Call every `seconds`."""
+        shares = _shares(pool, declared)
+        now = _requests(pool, tickets)
+        # A pool of a split also needs the requests that went elsewhere because it had no replica.
+        wanted = self.waking + (sum(now.values()) if declared and declared.split else 0)
+        for name, share in shares.items():
+            if not pool.bits_by_pool.get(name, 0) & pool.serving_bits:
+                now[name] = now.get(name, 0) + share * wanted
+        for name in {*self.by_pool, *now, *(declared.pools if declared else ())}:
+            before, requests = self.by_pool.get(name, 0.0), now.get(name, 0)
+            smooth = before + (requests - before) * min(seconds / _SMOOTHING_SECONDS, 1)
+            if self.was_asked and shares.get(name):
+                smooth = max(smooth, _AFTER_ANY_REQUEST)
+            self.by_pool[name] = smooth if requests or smooth >= _NEGLIGIBLE else 0.0
+        self.was_asked = False
+
+
+def _shares(pool: Pool, declared: Declaration | None) -> Mapping[str, float]:
+    """The pools that a request could be meant for. Without a split, one that serves is enough."""
+    if declared and declared.split:
+        return declared.split
+    serving = [name for name, bits in pool.bits_by_pool.items() if bits & pool.serving_bits]
+    names = serving or (declared.pools or [""] if declared else [])
+    return {name: 1 / len(names) for name in names}
+
+
+def _requests(pool: Pool, tickets: Iterable[Ticket]) -> dict[str, float]:
+    """A waiting request counts for its pool of a split, or else for all replicas alike."""
+    waiting = Counter(ticket.demand.pools[0] if ticket.demand.pools else None for ticket in tickets)
+    requests = {name: float(number) for name, number in waiting.items() if name is not None}
+    for replica in pool.replicas.values():
+        name, queued = replica.capabilities.pool, waiting[None] / len(pool.replicas)
+        requests[name] = requests.get(name, 0) + replica.own_in_flight + queued
+    return requests
