@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from stoker.errors import StokerError
-from stoker_cli import bench, diagnose, drain, schema, services, tokenize
+from stoker_cli import bench, diagnose, drain, schema, services, sglang_flags, tokenize
 from stoker_cli.flags import Parser
 
 
@@ -29,6 +29,10 @@ def run(words: Sequence[str]) -> int:
     # A script or a list with Windows line endings leaves one on the last word of each line.
     words = [word.rstrip("\r\n") for word in words if word not in ("\r", "\r\n")]
     try:
+        if words[:1] == ["router"]:
+            words, notes = sglang_flags.translate(words)
+            for note in notes:
+                print(f"stoker: {note}", file=sys.stderr)
         arguments = parser.parse_args(words)
         if more := arguments.parser.words_from_environment(words):
             depth = len(arguments.parser.prog.split()) - 1

@@ -191,7 +191,7 @@ class Router:
         self._tasks.supervise(discovery.run)
 
     async def _open_admin_port(self, parts: AsyncExitStack) -> None:
-        address = self.settings.host, self.settings.prometheus_port
+        address = self.settings.admin_host, self.settings.prometheus_port
         self.admin_port = await parts.enter_async_context(
             serving(self._admin.application, *address)
         )

@@ -35,8 +35,11 @@ async def _run(router: Router) -> None:
     for kind in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(kind, signals.put_nowait, kind)
     async with router:
-        host = router.settings.host
-        log.info("serving on %s:%d, admin on %s:%d", host, router.port, host, router.admin_port)
+        settings = router.settings
+        addresses = settings.host, router.port, settings.admin_host, router.admin_port
+        log.info("serving on %s:%d, admin on %s:%d", *addresses)
+        if not (router.fleet.monitors or settings.service_discovery):
+            log.warning("no workers: give --worker-urls, or POST them to the admin port's /workers")
         by_hand = await signals.get() == signal.SIGINT
         log.info("draining; a second signal stops at once")
         drained = asyncio.create_task(

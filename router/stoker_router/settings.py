@@ -19,7 +19,8 @@ class Settings:
     host: str = flag("127.0.0.1", "address for both ports", "HOST")
     port: int = flag(30000, "client port", "PORT", most=65535)
     prometheus_port: int = flag(29000, "admin port: metrics and probes", "PORT", most=65535)
-    worker_urls: tuple[str, ...] = flag((), "the SGLang servers", "URL")
+    prometheus_host: str | None = flag(None, "another address for the admin port", "HOST")
+    worker_urls: tuple[str, ...] = flag((), "the SGLang servers; /workers adds more", "URL")
     service_discovery: bool = flag(False, "find the servers among Kubernetes pods", "")
     selector: tuple[str, ...] = flag((), "the pods' labels", "KEY=VALUE")
     service_discovery_namespace: str | None = flag(None, "by default the router's own", "NAME")
@@ -73,6 +74,9 @@ class Settings:
     )
     isolate_tenants: bool = flag(False, "give each tenant a cache of its own", "")
     admin_token: str | None = flag(None, "for registry writes; needed off loopback", "KEY")
+    cors_allowed_origins: tuple[str, ...] = flag(
+        (), "web pages that may call the client port; '*' for all", "ORIGIN"
+    )
     max_schema_size: int = flag(
         MAX_BYTES, "largest schema or prefix", "BYTES", least=1, most=8 * 2**20
     )
@@ -129,6 +133,10 @@ class Settings:
     sentry_dsn: str | None = flag(None, "report Stoker's own faults to Sentry", "URL")
 
     @property
+    def admin_host(self) -> str:
+        return self.prometheus_host or self.host
+
+    @property
     def has_keys(self) -> bool:
         return bool(self.api_key or self.client_key or self.keys_file)
 
@@ -144,14 +152,17 @@ class Settings:
         )
 
     def __post_init__(self) -> None:
-        if bool(self.worker_urls) == self.service_discovery:
-            problem = "two sources of workers" if self.worker_urls else "no workers"
-            raise StokerError(f"{problem}: give --worker-urls or --service-discovery")
+        if self.worker_urls and self.service_discovery:
+            raise StokerError("two sources of workers: give --worker-urls or --service-discovery")
         if self.service_discovery and not self.selector:
             raise StokerError("--service-discovery needs --selector, such as app=sglang")
         for term in self.selector:
             if not re.fullmatch(r"[\w./-]+=[\w.-]*", term, re.ASCII):
                 raise StokerError(f"--selector takes labels as KEY=VALUE, which {term!r} is not")
+        for origin in self.cors_allowed_origins:
+            if not re.fullmatch(r"\*|[\w+.-]+://[\w.:\[\]-]+/?", origin, re.ASCII):
+                problem = f"--cors-allowed-origins takes SCHEME://HOST[:PORT] or *, not {origin!r}"
+                raise StokerError(problem)
         if self.learn and not self.redis_url:
             raise StokerError("--learn needs --redis-url, where what is learned is kept")
         for url in self.worker_urls:

@@ -16,7 +16,7 @@ WORKER = ["--worker-urls", "http://127.0.0.1:1"]
     ("words", "cause"),
     [
         ([], "COMMAND"),
-        (["router"], "--worker-urls"),
+        (["router", *WORKER, "--service-discovery"], "two sources"),
         (["router", *WORKER, "--prot", "1"], "--prot"),
         (["router", *WORKER, "--port", "70000"], "from 0 to 65535"),
         (["router", *WORKER, "--policy", "best"], "round_robin"),

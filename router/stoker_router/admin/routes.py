@@ -19,6 +19,7 @@ from stoker.registry.records import RegistryError
 from stoker.registry.service import Registry
 from stoker.runtime.checks import Check
 from stoker_router.admin.drains import drain_route
+from stoker_router.admin.workers import WorkerRoutes
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.handoff.handoff import Handoff
 from stoker_router.http.errors import RouterError
@@ -68,6 +69,7 @@ class Admin:
         routes.add_get("/doctor.json", self._checks)
         for method in ("GET", "PUT", "DELETE"):
             routes.add_route(method, "/drain", partial(drain_route, fleet, handoff))
+        routes.add_routes(WorkerRoutes(settings, fleet).routes())
         routes.add_get("/livez", self._live)
         routes.add_get("/readyz", self._ready)
         routes.add_get("/v1/inline-schemas", self._inline_schemas)
@@ -137,7 +139,7 @@ class Admin:
                 raise RouterError(401, "invalid_admin_token", "missing or wrong admin token")
             return
         # A web page can reach loopback too, but not without an Origin or its own host name.
-        is_local = _is_loopback(self._settings.host) and _is_loopback(request.url.host or "")
+        is_local = _is_loopback(self._settings.admin_host) and _is_loopback(request.url.host or "")
         if not is_local or "origin" in request.headers:
             problem = "off loopback, this needs a router that was started with --admin-token"
             raise RouterError(403, "admin_token_not_set", problem)

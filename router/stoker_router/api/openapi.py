@@ -79,6 +79,8 @@ def document() -> dict[str, Any]:
                 )
             },
             "/health": _get("200 while a replica is ready"),
+            "/health_generate": _get("The same as /health"),
+            "/readiness": _get("200 while a replica is ready, with the number of workers"),
         },
         "components": {
             "schemas": definitions["$defs"],

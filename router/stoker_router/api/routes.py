@@ -14,6 +14,8 @@ from stoker.registry.service import Registry
 from stoker.wire.apis import APIS, Api
 from stoker.wire.constraints import FIELDS as CONSTRAINT_FIELDS
 from stoker_router.api import openapi
+from stoker_router.api.cors import Cors
+from stoker_router.api.health import Health
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.model import Model
 from stoker_router.http.errors import Response, RouterError, json_response
@@ -54,12 +56,14 @@ class ClientRoutes:
         self._metrics = metrics
         self._registry = registry
         self._constraints = constraints
+        origins = settings.cors_allowed_origins
+        self._cors = Cors(origins) if origins else None
         description = openapi.document()
         page = Response(
             200, b"content-type: text/html; charset=utf-8\r\n", openapi.page(description)
         )
         self._open: dict[bytes, tuple[bytes, Handler]] = {
-            b"/health": (b"GET", self._health),
+            **Health(self.server, fleet).routes(),
             b"/openapi.json": (b"GET", partial(_fixed, json_response(description))),
             b"/docs": (b"GET", partial(_fixed, page)),
         }
@@ -79,10 +83,17 @@ class ClientRoutes:
         ]
 
     def route(self, request: Request) -> Handler:
+        request.client.added_headers = b"x-request-id: %b\r\n" % request.id
+        if self._cors:
+            request.client.added_headers += self._cors.headers(request)
+            if request.method == b"OPTIONS":
+                return self._cors.preflight
         if known := self._open.get(request.path):
             method, handler = known
         else:
             tenant = self._tenants.identify(request.headers)
+            if tenant.requests or tenant.tokens:
+                request.client.late_headers = tenant.limit_headers
             method, route = self._fixed.get(request.path) or self._by_pattern(request.path)
             handler = partial(route, tenant)
             if not self._fleet.discovered.is_set():
@@ -90,11 +101,6 @@ class ClientRoutes:
         if request.method != method and (request.method, method) != (b"HEAD", b"GET"):
             allowed = b"allow: %b\r\n" % method
             raise RouterError(405, "method_not_allowed", f"use {method.decode()}", allowed)
-        if (
-            method == b"POST"
-            and request.headers.get(b"content-encoding", b"identity") != b"identity"
-        ):
-            raise RouterError(415, "compressed_body", "send the request body uncompressed")
         return handler
 
     def refusal(self, path: bytes, error: RouterError) -> Response:
@@ -106,6 +112,8 @@ class ClientRoutes:
         for pattern, method, handler in self._patterns:
             if match := re.fullmatch(pattern, path):
                 return method, partial(handler, *map(unquote, match.groups()))
+        if path.startswith(b"/workers"):
+            raise RouterError(404, "unknown_route", "/workers is on the admin port")
         raise RouterError(404, "unknown_route", "Stoker does not serve this route")
 
     async def _after_first_contact(self, handler: Handler, request: Request) -> Response | None:
@@ -153,13 +161,6 @@ class ClientRoutes:
         model, _ = self._fleet.resolve(name, tenant.models)
         _require_replica(model)
         return json_response(model.identities[0].model_info)
-
-    async def _health(self, request: Request) -> Response:
-        if self.server.draining:
-            return json_response({"status": "shutting down"}, 503)
-        if not self._fleet.can_serve:
-            return json_response({"status": "no replica is ready"}, 503)
-        return json_response({"status": "ok"})
 
 
 def _require_replica(model: Model) -> None:

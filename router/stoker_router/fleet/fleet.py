@@ -54,6 +54,7 @@ class Fleet:
     def start(self) -> None:
         for url in worker_names(self._settings.worker_urls):
             self.add(url, url)
+        if not self._settings.service_discovery:
             self.listed.set()
         self._tasks.supervise(self._tick_forever)
         self._tasks.supervise(self._await_discovery)

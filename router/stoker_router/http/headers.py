@@ -7,12 +7,12 @@ _HOP_BY_HOP = frozenset({
     b"proxy-connection", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"content-length",
 })  # fmt: skip
 # The answer must come uncompressed, to be read. The id, the rank and the priority are the
-# router's to choose.
+# router's to choose. So is who may read it: SGLang would allow any origin.
 _NOT_TO_THE_ENGINE = _HOP_BY_HOP | {
     b"host", b"expect", b"accept-encoding", b"x-body-compressed", b"x-data-parallel-rank",
     b"x-override-rid", b"x-override-priority", b"x-override-routed-dp-rank",
     b"x-override-disagg-prefill-dp-rank", b"x-override-bootstrap-host",
-    b"x-override-bootstrap-port", b"x-override-bootstrap-room",
+    b"x-override-bootstrap-port", b"x-override-bootstrap-room", b"content-encoding", b"origin",
 }  # fmt: skip
 _WITHOUT_CREDENTIALS = _NOT_TO_THE_ENGINE | {b"authorization", b"x-api-key"}
 

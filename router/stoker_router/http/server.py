@@ -4,14 +4,17 @@ objects cost as much CPU as keying a prompt does.
 
 import asyncio
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
+from random import getrandbits
 from time import monotonic
 from typing import Protocol, cast
 
 import httptools
 
 from stoker.wire.apis import Shape
+from stoker_router.http.compression import decompressed
 from stoker_router.http.errors import Response, RouterError
 from stoker_router.http.half_close import abort_when_reset
 from stoker_router.http.memory import (
@@ -32,13 +35,14 @@ _LINGER_SECONDS = 10
 _STATUS_LINE_START = b"HTTP/1.1 "
 _KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 _STREAM_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\nx-accel-buffering: no\r\n"
+_is_plain_id = re.compile(rb"[ -~]{1,128}").fullmatch
 _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
 
 
 class Request:
     """One HTTP request. Its body is there by the time that its handler runs."""
 
-    __slots__ = ("arrived", "body", "client", "headers", "method", "path", "query")
+    __slots__ = ("arrived", "body", "client", "headers", "id", "method", "path", "query")
 
     def __init__(self, client: "Client", method: bytes, url: bytes, headers: dict[bytes, bytes]):
         self.client = client
@@ -50,6 +54,9 @@ class Request:
         self.query = mark + query
         #: Names are in lower case, and a repeated header's values are joined.
         self.headers = headers
+        given = headers.get(b"x-request-id")
+        #: The client's own if it is short and plain. It goes in the answer and in the log.
+        self.id = given if given and _is_plain_id(given) else b"req_%024x" % getrandbits(96)
         self.body = b""
         self.arrived = monotonic()
 
@@ -122,6 +129,9 @@ class Client(asyncio.Protocol):
         #: Where a stream comes from. It is paused while this client is behind.
         self.source: asyncio.ReadTransport | None = None
         self.allowance = Allowance(server.memory)
+        #: Lines for the head of this request's answer: fixed, and made when it is written.
+        self.added_headers = b""
+        self.late_headers: Callable[[], bytes] | None = None
         #: For a request that asks for a stream: its API, and the headers that are known so far.
         self._expected: tuple[Shape, Callable[[], bytes]] | None = None
         self._quiet_since = 0.0
@@ -316,6 +326,11 @@ class Client(asyncio.Protocol):
         if self._received > self._server.max_body_bytes:
             raise self._body_too_large()
 
+    def _hold_unpacked(self, size: int) -> None:
+        if size > self._server.max_body_bytes:
+            raise self._body_too_large()
+        self.allowance.hold_request(max(BODY_COPIES * size, self.allowance.request))
+
     def _body_too_large(self) -> RouterError:
         message = (
             f"the request body is larger than the limit of {self._server.max_body_bytes} bytes"
@@ -324,6 +339,8 @@ class Client(asyncio.Protocol):
 
     async def _answer(self, request: Request, handler: Handler) -> None:
         try:
+            if (encoding := request.headers.get(b"content-encoding")) and request.method == b"POST":
+                request.body = await decompressed(request.body, encoding, self._hold_unpacked)
             if len(request.body) > LARGE_BODY_BYTES:
                 self.allowance.hold_request(await asyncio.to_thread(memory_to_parse, request.body))
             response = await handler(request)
@@ -392,6 +409,10 @@ class Client(asyncio.Protocol):
         line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
         if self._has_begun_status_line:
             line = line.removeprefix(_STATUS_LINE_START)
+        headers += self.added_headers
+        if self.late_headers:
+            headers += self.late_headers()
+        self.added_headers, self.late_headers = b"", None
         return line + headers + (b"\r\n" if self._keep_alive else b"connection: close\r\n\r\n")
 
     def _write(self, data: bytes) -> None:

@@ -74,7 +74,7 @@ class Intake:
         passed = headers.for_engine(request.headers, self._keep_credentials)
         target, allowance = path.encode() + request.query, request.client.allowance
         call = Call(api, model, tenant, request.arrived, method, target, passed, allowance)
-        call.client_id = request.headers.get(b"x-request-id", b"")
+        call.client_id = request.id
         call.traceparent = request.headers.get(b"traceparent", b"")
         if model.declared:
             call.session = request.headers.get(b"x-session-id", b"").decode("latin-1")

@@ -1,5 +1,6 @@
 """One tenant, and its rate limits."""
 
+import math
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -44,6 +45,20 @@ class Tenant:
         for bucket, amount in ((self.requests, requests), (self.tokens, tokens)):
             if bucket:
                 bucket.spend(amount, monotonic())
+
+    def limit_headers(self) -> bytes:
+        """`x-ratelimit-*` as OpenAI sends them. The reset is when the allowance is whole again."""
+        lines = ""
+        for bucket, what in ((self.requests, "requests"), (self.tokens, "tokens")):
+            if bucket:
+                bucket.spend(0, monotonic())
+                limit, used = bucket.per_minute, bucket.used
+                lines += (
+                    f"x-ratelimit-limit-{what}: {limit:.0f}\r\n"
+                    f"x-ratelimit-remaining-{what}: {max(int(limit - used), 0)}\r\n"
+                    f"x-ratelimit-reset-{what}: {math.ceil(60 * used / limit)}s\r\n"
+                )
+        return lines.encode()
 
     def _check(self, bucket: Bucket | None, what: str) -> None:
         if bucket and (seconds := bucket.wait(monotonic())):

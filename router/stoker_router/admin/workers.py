@@ -1,0 +1,128 @@
+"""`/workers` on the admin port: list, add and remove workers, in sglang-router's shapes."""
+
+import logging
+from collections import Counter
+from hmac import compare_digest
+from typing import Any
+from uuid import NAMESPACE_URL, uuid5
+
+import msgspec
+from aiohttp import web
+
+from stoker.errors import StokerError
+from stoker.runtime.settings import check_worker_url, worker_names
+from stoker_router.fleet.fleet import Fleet
+from stoker_router.fleet.monitor import Monitor
+from stoker_router.http.errors import RouterError
+from stoker_router.settings import Settings
+
+log = logging.getLogger(__name__)
+
+MAX_WORKERS = 4096
+
+
+class NewWorker(msgspec.Struct):
+    """Other fields, such as the model and the role, are read from the worker itself."""
+
+    url: str
+    api_key: str | None = None
+
+
+class WorkerRoutes:
+    """A change lasts until this router restarts, and other routers are not told of it."""
+
+    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+        self._settings = settings
+        self._fleet = fleet
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/workers", self._list),
+            web.post("/workers", self._add),
+            web.get("/workers/{id}", self._show),
+            web.delete("/workers/{id}", self._remove),
+        ]
+
+    async def _list(self, request: web.Request) -> web.Response:
+        workers = [_describe(monitor) for monitor in self._fleet.monitors.values()]
+        kinds = Counter(worker["worker_type"] for worker in workers)
+        stats = {f"{kind}_count": kinds[kind] for kind in ("prefill", "decode", "regular")}
+        return web.json_response({"workers": workers, "total": len(workers), "stats": stats})
+
+    async def _show(self, request: web.Request) -> web.Response:
+        return web.json_response(_describe(self._monitor_of(request)))
+
+    async def _add(self, request: web.Request) -> web.Response:
+        self._refuse_under_discovery()
+        url = self._url_in(await request.read())
+        if url not in self._fleet.monitors:
+            if len(self._fleet.monitors) >= MAX_WORKERS:
+                raise RouterError(409, "too_many_workers", f"the limit is {MAX_WORKERS} workers")
+            log.info("worker %s was added by hand", url)
+            self._fleet.add(url, url)
+        location = f"/workers/{_id_of(url)}"
+        answer = _accepted(url, "it gets traffic once it is ready")
+        answer |= {"url": url, "location": location}
+        return web.json_response(answer, status=202, headers={"location": location})
+
+    async def _remove(self, request: web.Request) -> web.Response:
+        self._refuse_under_discovery()
+        name = self._monitor_of(request).worker.name
+        log.info("worker %s was removed by hand", name)
+        self._fleet.remove(name)
+        return web.json_response(_accepted(name, "its open requests finish"), status=202)
+
+    def _url_in(self, body: bytes) -> str:
+        try:
+            worker = msgspec.json.decode(body, type=NewWorker)
+            check_worker_url(worker.url)
+        except (msgspec.MsgspecError, UnicodeError, RecursionError, StokerError) as error:
+            raise RouterError(400, "invalid_worker", str(error)[:300]) from None
+        own_key = self._settings.api_key or ""
+        if worker.api_key and not compare_digest(worker.api_key.encode(), own_key.encode()):
+            problem = "all workers share one key, which is the router's --api-key"
+            raise RouterError(400, "invalid_worker", problem)
+        return worker_names([worker.url])[0]
+
+    def _monitor_of(self, request: web.Request) -> Monitor:
+        wanted = request.match_info["id"].rstrip("/")
+        for name, monitor in self._fleet.monitors.items():
+            if wanted in (name, _id_of(name)):
+                return monitor
+        raise RouterError(404, "worker_not_found", "no such worker; GET /workers lists their ids")
+
+    def _refuse_under_discovery(self) -> None:
+        if self._settings.service_discovery:
+            problem = "the workers are the pods that --selector names; change those"
+            raise RouterError(409, "workers_are_discovered", problem)
+
+
+def _id_of(name: str) -> str:
+    """The same on every router, and after a restart."""
+    return str(uuid5(NAMESPACE_URL, name))
+
+
+def _accepted(name: str, message: str) -> dict[str, str]:
+    return {"status": "accepted", "worker_id": _id_of(name), "message": message}
+
+
+def _describe(monitor: Monitor) -> dict[str, Any]:
+    worker = monitor.worker
+    info = worker.identity.info if worker.identity else None
+    metadata = {"state": monitor.state}
+    if info:
+        metadata |= {"served_model_name": info.served_model_name, "dp_size": str(info.ranks)}
+    return {
+        "id": _id_of(worker.name),
+        "url": worker.url,
+        "model_id": info.served_model_name if info else "unknown",
+        "worker_type": "regular",
+        "is_healthy": monitor.is_healthy,
+        "load": len(worker.exchanges),
+        "metadata": metadata,
+        # Stoker has no such settings. These are sglang-router's defaults.
+        "priority": 50,
+        "cost": 1.0,
+        "connection_mode": "HTTP",
+        "disable_health_check": False,
+    }

@@ -1,0 +1,90 @@
+"""`/workers`, and a router that starts with none."""
+
+from urllib.parse import quote
+
+import pytest
+
+from tests.support import MODEL, as_tenant, chat, until
+
+PROBES = ("/liveness", "/readiness", "/health", "/health_generate")
+
+
+async def probed(served):
+    return [(await served.get(path)).status for path in PROBES]
+
+
+async def test_a_router_starts_empty_and_serves_the_workers_that_are_added(bed):
+    (replica,), served = await bed.replicas(), await bed.router([])
+    assert await probed(served) == [200, 503, 503, 503]
+    assert (await served.post(chat())).status == 503
+
+    new = {"url": f"{replica.url}/", "priority": 10, "labels": {"a": "b"}}
+    added, again = [await served.admin.post(new, "/workers") for _ in range(2)]
+    assert (added.status, added.json) == (202, again.json)
+    await until(lambda: served.usable)
+    assert (await served.post(chat())).replica == replica.url
+    assert await probed(served) == [200] * 4
+    assert (await served.get("/readiness")).json["healthy_workers"] == 1
+    listed = (await served.admin.get("/workers")).json
+    assert (listed["total"], listed["stats"]["regular_count"]) == (1, 1)
+    assert listed["workers"] == [(await served.admin.get(added.headers["location"])).json]
+    known = {"id": added.json["worker_id"], "model_id": MODEL, "is_healthy": True}
+    assert known.items() <= listed["workers"][0].items()
+
+
+@pytest.mark.parametrize("field", ["id", "url"])
+async def test_a_removed_worker_finishes_its_stream_and_gets_no_more(bed, field):
+    served, replica = await bed.fleet()
+    replica.faults.pause_after = 1
+    async with served.open(body=chat(stream=True)) as stream:
+        (worker,) = (await served.admin.get("/workers")).json["workers"]
+        path = f"/workers/{quote(worker[field], safe='')}"
+        removals = [await served.admin.post(None, path, method="DELETE") for _ in range(2)]
+        assert [worker["load"], *(each.status for each in removals)] == [1, 202, 404]
+        assert (await served.post(chat())).status == 503
+        replica.resume()
+        assert (await stream.read()).endswith(b"data: [DONE]\n\n")
+    await served.admin.post({"url": replica.url}, "/workers")
+    await until(lambda: served.usable == {replica.url})
+
+
+async def test_only_the_admin_changes_workers(bed):
+    served, replica = await bed.fleet(admin_token="root", client_key=("user",))
+    assert await probed(served) == [200] * 4
+    (worker,) = (await served.admin.get("/workers", **as_tenant("root"))).json["workers"]
+    user = as_tenant("user")
+    adding = await served.admin.post({"url": replica.url}, "/workers", **user)
+    removing = await served.admin.post(None, f"/workers/{worker['id']}", method="DELETE", **user)
+    astray = await served.post({"url": replica.url}, "/workers", **user)
+    assert (adding.status, removing.status, astray.status) == (401, 401, 404)
+    assert "admin port" in astray.json["error"]["message"]
+
+
+async def test_a_bad_worker_is_refused_with_the_cause(bed, monkeypatch):
+    monkeypatch.setattr("stoker_router.admin.workers.MAX_WORKERS", 1)
+    (served, replica), (other,) = await bed.fleet(), await bed.replicas()
+    for body, cause in [
+        (b"url=a", "JSON"),
+        (b'{"url": "\xff"}', "UTF-8"),
+        ({}, "`url`"),
+        ({"url": replica.url.replace("http", "grpc")}, "http://HOST:PORT"),
+        ({"url": replica.url, "api_key": "its own"}, "--api-key"),
+        ({"url": other.url}, "limit is 1"),
+    ]:
+        assert cause in (await served.admin.post(body, "/workers")).json["error"]["message"]
+    assert list(served.router.fleet.monitors) == [replica.url]
+
+
+async def test_discovered_workers_are_not_changed_by_hand(bed):
+    served, replica = await bed.fleet()
+    object.__setattr__(served.router.settings, "service_discovery", True)
+    reply = await served.admin.post({"url": replica.url}, "/workers")
+    assert (reply.status, reply.json["error"]["code"]) == (409, "workers_are_discovered")
+
+
+async def test_the_admin_port_can_have_its_own_address(bed):
+    served = await bed.router([], prometheus_host="127.0.0.2")
+    admin = bed.direct(f"http://127.0.0.2:{served.router.admin_port}")
+    assert (await admin.get("/livez")).status == (await served.get("/liveness")).status == 200
+    with pytest.raises(OSError, match="Cannot connect"):
+        await served.admin.get("/livez")
