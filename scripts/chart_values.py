@@ -4,12 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from stoker.scheduling.catalog import DEFAULT_WAIT_SECONDS, LONGEST_NAME
 from stoker_operator.resource import Content, Model
 
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Percent = Annotated[str, Field(pattern="^(100|[0-9]{1,2})%$")]
+ModelName = Annotated[str, Field(pattern=r"^\S(.*\S)?$", max_length=LONGEST_NAME)]
 Labels = dict[str, str]
 Fragment = dict[str, Any]
 LogLevel = Literal["debug", "info", "warning", "error"]
@@ -135,8 +137,8 @@ class Autoscaling(Model):
 
     kind: Literal["none", "keda", "hpa", "external"] = "none"
     """With any but none, the chart leaves the replica count alone. external adds no scaler."""
-    min_replicas: Positive = 1
-    """The fewest."""
+    min_replicas: Count = 1
+    """The fewest. With 0, which hpa cannot do, a request waits while the first pod starts."""
     max_replicas: Positive = 8
     """The most."""
     target_requests: Positive = 32
@@ -186,6 +188,8 @@ class Pool(Extensible):
     """A branch, tag or commit on the Hub."""
     weights: Weights = Weights()
     """Where the weights come from, if not from the Hub."""
+    tokenizer_of: str = ""
+    """A pool with the same tokenizer. Routers then need no restart for a new claim or bucket."""
     cache: Cache = Cache()
     """Holds downloads and compiled kernels. By default it is an emptyDir, and goes with its pod."""
     hierarchical_cache: HierarchicalCache = HierarchicalCache()
@@ -244,6 +248,19 @@ class Pool(Extensible):
         {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
     ]
     """As in a pod."""
+
+
+class DeclaredModel(Model):
+    """One entry of the routers' models file."""
+
+    aliases: list[ModelName] = []
+    """Other names that clients may call it by, or globs."""
+    split: dict[str, Annotated[float, Field(ge=0, le=1e6)]] = {}
+    """Each pool's weight among new conversations."""
+    fallback: Annotated[list[ModelName], Field(max_length=8)] = []
+    """The models to try when it has no replica or sheds load."""
+    wait: Annotated[float, Field(ge=0, le=3600)] = DEFAULT_WAIT_SECONDS
+    """The seconds that a request waits for its first replica."""
 
 
 class Engines(Model):
@@ -452,6 +469,8 @@ class Values(Model):
     """The SGLang pools, by name. Each takes any key of poolDefaults, and needs `model`."""
     pool_defaults: Pool = Pool()
     """What a pool has unless it says otherwise."""
+    models: dict[str, DeclaredModel] = {}
+    """By served name: its aliases, split, fallback and wait. A change restarts no router."""
     engines: Engines = Engines()
     """How routers and the default SchemaRegistry find pods."""
     hub: Hub = Hub()

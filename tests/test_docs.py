@@ -14,6 +14,7 @@ import pytest
 
 from scripts.generate import ROOT, find_tool
 from stoker_cli.main import build_parser
+from stoker_router.fleet import models_file
 from stoker_router.tenancy.keys_file import parse
 from tests.conftest import unavailable
 from tests.support import chat, text
@@ -54,6 +55,11 @@ def test_every_command_flag_and_make_target_exists():
 def test_the_keys_file_is_one():
     (block,) = blocks("yaml", [ROOT / "docs/tenants.md"])
     assert {name for name, _ in parse(block).values()} == {"search", "batch"}
+
+
+def test_the_models_file_is_one():
+    block, *_ = blocks("yaml", [ROOT / "docs/models.md"])
+    assert models_file.parse(block).catalog.by_glob("claude-opus") == "Qwen/Qwen3-8B"
 
 
 @pytest.mark.process

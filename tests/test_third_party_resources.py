@@ -30,8 +30,9 @@ def test_they_are_valid(tmp_path):
     )
     (script := tmp_path / "validate.mjs").write_text(SCRIPT)
     values = ROOT / "manifests/examples/values-production.yaml"
+    to_zero = "--set=pools.chat.autoscaling.minReplicas=0"
     rendered = subprocess.check_output(
-        [find_tool("helm"), "template", ROOT / "charts/stoker", "-f", values]
+        [find_tool("helm"), "template", ROOT / "charts/stoker", "-f", values, to_zero]
     )
     by_kind = {found["kind"]: found for found in yaml.safe_load_all(rendered) if found}
     for kind, wrong in {

@@ -33,6 +33,8 @@ poolDefaults:
         tag: 2.31.0
         # As in a container.
         pullPolicy: IfNotPresent
+  # A pool with the same tokenizer. Routers then need no restart for a new claim or bucket.
+  tokenizerOf: ''
   # Holds downloads and compiled kernels. By default it is an emptyDir, and goes with its pod.
   cache:
     # Such as 100Gi: the emptyDir's limit and the pod's request for disk, or the claim's size.
@@ -59,7 +61,7 @@ poolDefaults:
   autoscaling:
     # With any but none, the chart leaves the replica count alone. external adds no scaler.
     kind: none
-    # The fewest.
+    # The fewest. With 0, which hpa cannot do, a request waits while the first pod starts.
     minReplicas: 1
     # The most.
     maxReplicas: 8
@@ -173,6 +175,9 @@ poolDefaults:
     maxUnavailable: 1
     # If set, it is used instead.
     minAvailable: 0
+
+# By served name: its aliases, split, fallback and wait. A change restarts no router.
+models: {}
 
 # How routers and the default SchemaRegistry find pods.
 engines:

@@ -164,6 +164,18 @@ metadata:
     app.kubernetes.io/instance: stoker
     app.kubernetes.io/name: stoker
 ---
+# Source: stoker/templates/models.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: stoker-models
+  namespace: "stoker"
+  labels:
+    app.kubernetes.io/component: router
+    app.kubernetes.io/instance: stoker
+    app.kubernetes.io/name: stoker
+data: {"models.yaml":"format: 1\nmodels: {}\npaths: {}"}
+---
 # Source: stoker/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -435,7 +447,6 @@ spec:
       annotations:
         prometheus.io/port: "29000"
         prometheus.io/scrape: "true"
-        stoker.dev/chat-template: e3b0c44298fc
       labels:
         app.kubernetes.io/component: router
         app.kubernetes.io/instance: stoker
@@ -448,6 +459,7 @@ spec:
         - --service-discovery
         - --service-discovery-port=30000
         - --selector=stoker.dev/engine-of=stoker
+        - --models-file=/models-file/models.yaml
         - --warm-deadline-secs=180
         - --shutdown-grace-period-secs=180
         - --log-level=info
@@ -519,6 +531,9 @@ spec:
         volumeMounts:
         - mountPath: /tmp
           name: tmp
+        - mountPath: /models-file
+          name: stoker-models
+          readOnly: true
       enableServiceLinks: false
       securityContext:
         fsGroup: 65534
@@ -542,6 +557,9 @@ spec:
       volumes:
       - emptyDir: {}
         name: tmp
+      - configMap:
+          name: stoker-models
+        name: stoker-models
 ---
 # Source: stoker/templates/pools.yaml
 # A StatefulSet ends a pod before it starts the next, so a rollout needs no spare GPU, and the

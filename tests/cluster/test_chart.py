@@ -7,6 +7,7 @@ import pytest
 
 from scripts.generate import INSTALL, rendered_install
 from stoker_cli.main import build_parser
+from stoker_router.fleet.models_file import parse
 from tests.cluster.rendered import (
     MINIMAL,
     PRODUCTION,
@@ -120,9 +121,9 @@ async def test_only_leaders_have_the_gate_and_routers_get_each_pools_tokenizer()
     assert ("readinessGates" in leader, "readinessGates" in worker) == (True, False)
     assert worker["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 8}
     router = one(objects, "Deployment", "stoker-router")["spec"]["template"]["spec"]
-    mounted = {mount["mountPath"] for mount in router["containers"][0]["volumeMounts"]}
+    paths = parse(one(objects, "ConfigMap", "stoker-models")["data"]["models.yaml"]).paths
     flags = [a for c in containers(objects, "engine") for a in c["args"] if "-path=/" in a]
-    assert {flag.partition("=")[2] for flag in flags} == mounted - {"/tmp"}
+    assert {flag.partition("=")[2] for flag in flags} == paths.keys()
     assert "--include=tokenizer*" in router["initContainers"][0]["args"]
 
 

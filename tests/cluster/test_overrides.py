@@ -35,12 +35,13 @@ async def test_a_claim_that_several_pools_and_volumes_share_is_one_volume(space)
     for template in templates(objects):
         assert json.dumps(template).count("claimName") <= 1
     router = pod_of(objects, "router")["spec"]
-    assert claim("model-a", "all") in router["volumes"]
+    (shared,) = [volume for volume in router["volumes"] if "persistentVolumeClaim" in volume]
+    assert shared == claim(shared["name"], "all")
     assert {
-        mount["mountPath"]: (mount.get("subPath"), mount.get("readOnly"))
+        mount["mountPath"]: mount.get("readOnly")
         for mount in router["containers"][0]["volumeMounts"]
-        if mount["name"] == "model-a"
-    } == {f"/models/{n}": (n, True) for n in "abc"} | {"/own": (None, None)}
+        if mount["name"] == shared["name"]
+    } == {"/claims/all": True, "/own": None}
 
 
 @both_helms

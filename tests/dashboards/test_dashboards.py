@@ -24,7 +24,7 @@ ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(RULES.read_text())["gro
 TOKENS = {'tokens_by_cause_total{cause="cached"}': "0+100x60"}
 # For each alert: the series that it watches, quiet and firing; and others that it needs.
 CASES = {
-    "NoReplica": ("replicas_serving{}", "2x60", "0x60", {}),
+    "NoReplica": ("model_asleep{}", "1x60", "0x60", {"replicas_serving{}": "0x60"}),
     "RequestsFailing": (
         'errors_total{status="502"}',
         "0+1x60",
@@ -33,6 +33,7 @@ CASES = {
     ),
     "Shedding": ('tenant_requests_total{outcome="shed"}', "0+1x10 10x50", "0+1x60", {}),
     "KeysFileBroken": ("keys_file_ok{}", "1x60", "0x60", {}),
+    "ModelsFileBroken": ("models_file_ok{}", "1x60", "0x60", {}),
     "RoutingLosesHits": ('tokens_by_cause_total{cause="spilled"}', "0+10x60", "0+50x60", TOKENS),
     "CacheTooSmall": (
         'tokens_by_cause_total{cause="evicted"}',

@@ -3,7 +3,9 @@ groups:
   - name: stoker
     rules:
       - alert: StokerNoReplica
-        expr: max by (namespace, model) (stoker_replicas_serving) == 0
+        expr: |
+          max by (namespace, model) (stoker_replicas_serving) == 0
+            unless min by (namespace, model) (stoker_model_asleep) == 1
         for: 2m
         labels: {severity: critical}
         annotations: {summary: No replica of the model is serving.}
@@ -24,6 +26,11 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations: {summary: "The keys file cannot be used, so a revoked key may still work."}
+      - alert: StokerModelsFileBroken
+        expr: min by (namespace) (stoker_models_file_ok) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "The models file cannot be used, and a new router would not start."}
       - alert: StokerRoutingLosesHits
         expr: |
           sum by (namespace, model) (rate(stoker_tokens_by_cause_total{cause=~"spilled|not_found|restarted"}[10m]))

@@ -32,7 +32,9 @@ def finds_a_repeat_cached(model: str) -> bool:
 
 
 for card in call("/v1/models")["data"] or sys.exit("no model is served"):
-    if call("/model_info?model=" + urllib.parse.quote(card["id"])).get("is_generation"):
+    if card.get("owned_by") == "stoker":
+        print(card["id"], "is an alias or has no replica, and was not tried")
+    elif call("/model_info?model=" + urllib.parse.quote(card["id"])).get("is_generation"):
         if not finds_a_repeat_cached(card["id"]):
             sys.exit(f"{card['id']} answers, but reports nothing cached")
         print(card["id"], "answers from its cache")

@@ -1,4 +1,4 @@
-{{/* A pool's files have the same paths in engines and routers, so routers find what engines report. */}}
+{{/* A pool's files, as its engines have them. For the routers' copies, see stoker.routerFiles. */}}
 
 {{- define "stoker.modelPath" -}}
 {{- if or .weights.claim.name .weights.s3.uri }}/models/{{ .name }}{{ else }}{{ .model }}{{ end }}

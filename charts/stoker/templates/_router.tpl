@@ -1,17 +1,14 @@
 {{/* The routers' pod, before the user's values. */}}
 {{- define "stoker.routerBase" -}}
 {{- $router := .Values.router }}
-{{- $pools := include "stoker.pools" . | fromJson }}
+{{- $files := include "stoker.routerFiles" . | fromJson }}
 {{- $tokenizer := list "tokenizer*" "special_tokens_map.json" "chat_template.*" }}
 {{- $downloads := "" }}
-{{- $templates := "" }}
-{{- range $pools }}
-{{- $downloads = print $downloads (include "stoker.download" (list $ . $tokenizer (dict "name" (print "model-" .name)))) }}
-{{- $templates = print $templates .chatTemplate }}
+{{- range $files.buckets }}
+{{- $downloads = print $downloads (include "stoker.download" (list $ . $tokenizer (dict "name" .name))) }}
 {{- end -}}
 metadata:
   annotations:
-    stoker.dev/chat-template: {{ sha256sum $templates | trunc 12 | quote }}
     prometheus.io/scrape: "true"
     prometheus.io/port: "29000"
 spec:
@@ -32,6 +29,7 @@ spec:
         {{- range $key, $value := include "stoker.engineLabels" . | fromYaml }}
         - {{ printf "--selector=%s=%s" $key $value | quote }}
         {{- end }}
+        - --models-file=/models-file/models.yaml
         - --warm-deadline-secs={{ add .Values.registry.warming.seconds 60 }}
         - --shutdown-grace-period-secs={{ int $router.graceSeconds }}
         - --log-level={{ $router.logLevel }}
@@ -69,8 +67,12 @@ spec:
         {{- if $router.keysSecret.name }}
         - {name: keys, mountPath: /keys, readOnly: true} # with a subPath it would never change
         {{- end }}
-        {{- range $pools }}
-        {{- include "stoker.fileMounts" (list . (dict "name" (print "model-" .name))) | trim | nindent 8 }}
+        - {name: stoker-models, mountPath: /models-file, readOnly: true}
+        {{- range $name, $claim := $files.claims }}
+        - {name: {{ $name }}, mountPath: /claims/{{ $claim }}, readOnly: true}
+        {{- end }}
+        {{- range $files.buckets }}
+        - {name: {{ .name }}, mountPath: /models/{{ .name }}, readOnly: true}
         {{- end }}
   volumes:
     - {name: tmp, emptyDir: {}}
@@ -80,10 +82,11 @@ spec:
         secretName: {{ quote . }}
         items: [{key: {{ quote $router.keysSecret.key }}, path: keys}]
     {{- end }}
-    {{- range $pools }}
-    {{- if .weights.s3.uri }}
-    - {name: model-{{ .name }}, emptyDir: {}}
+    - {name: stoker-models, configMap: {name: {{ include "stoker.name" . }}-models}}
+    {{- range $name, $claim := $files.claims }}
+    - {name: {{ $name }}, persistentVolumeClaim: {claimName: {{ quote $claim }}, readOnly: true}}
     {{- end }}
-    {{- include "stoker.fileVolumes" (list $ .) | trim | nindent 4 }}
+    {{- range $files.buckets }}
+    - {name: {{ .name }}, emptyDir: {}}
     {{- end }}
 {{- end }}

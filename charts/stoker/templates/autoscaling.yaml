@@ -10,6 +10,9 @@
 {{- if has $scaling.kind (list "keda" "hpa") }}
 {{- include "stoker.checkReplicaRange" (list (print "pools." $name) $scaling) }}
 {{- end }}
+{{- if and (eq $scaling.kind "hpa") (not (int $scaling.minReplicas)) }}
+{{- fail (printf "pools.%s.autoscaling: minReplicas 0 needs keda or external, since an HPA stops at 1" $name) }}
+{{- end }}
 {{- if eq $scaling.kind "keda" }}
 ---
 apiVersion: keda.sh/v1alpha1
@@ -20,6 +23,10 @@ spec:
   scaleTargetRef: {{ toJson $target }}
   minReplicaCount: {{ int $scaling.minReplicas }}
   maxReplicaCount: {{ int $scaling.maxReplicas }}
+  {{- if not (int $scaling.minReplicas) }}
+  pollingInterval: 5 # requests wait for it to notice them
+  cooldownPeriod: {{ int $scaling.scaleDownSeconds }}
+  {{- end }}
   advanced:
     horizontalPodAutoscalerConfig:
       behavior: {{ toJson $behavior }}
