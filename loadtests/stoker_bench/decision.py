@@ -12,11 +12,15 @@ from stoker.prompts.blocks import Key
 from stoker.scheduling.bookings import Lease
 from stoker.scheduling.demand import Demand
 from stoker.scheduling.pool import Pool
-from stoker.scheduling.scheduler import Options, Scheduler
+from stoker.scheduling.queue import Ticket
+from stoker.scheduling.scheduler import Scheduler
 from stoker_bench.model import MODEL
 from stoker_bench.results import Percentiles
 from stoker_bench.scenario import Setup, load_keyer, workload_of
 from stoker_bench.tables import Table
+
+#: Each replica's requests in a second. One of them awaits its prefill, and the rest are decoding.
+_RATE = 8
 
 
 def measure_decisions(setups: list[Setup], on_step: Callable[[], object]) -> Table:
@@ -28,36 +32,45 @@ def measure_decisions(setups: list[Setup], on_step: Callable[[], object]) -> Tab
             for request in workload.requests
         ]
         on_step()
-        _, times = _place_all(keys, setup.size.replicas, workload.cache_tokens)
+        _, times, recording = _place_all(keys, setup.size.replicas, workload.cache_tokens)
         on_step()
         tracemalloc.start()
-        pool, _ = _place_all(keys, setup.size.replicas, workload.cache_tokens)
+        pool, *_ = _place_all(keys, setup.size.replicas, workload.cache_tokens)
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         on_step()
         micros = Percentiles.of(times)
-        figures = statistics.fmean(times), micros.p50, micros.p99, len(pool.index), held / 2**20
+        means = statistics.fmean(times), statistics.fmean(recording)
+        figures = means[0], micros.p50, micros.p99, means[1], len(pool.index), held / 2**20
         rows.append([workload.name, *(f"{figure:,.0f}" for figure in figures)])
-    title = f"Choosing among {setups[0].size.replicas} replicas and recording the choice"
-    return Table(title, ["workload", "mean us", "p50", "p99", "index blocks", "MiB"], rows)
+    title = f"Choosing among {setups[0].size.replicas} replicas and booking the choice"
+    columns = ["workload", "mean us", "p50", "p99", "confirming and closing", "index blocks", "MiB"]
+    return Table(title, columns, rows)
 
 
-def _place_all(keys: list[bytes], replicas: int, cache_tokens: int) -> tuple[Pool, list[float]]:
-    scheduler = Scheduler(Options(has_queue=False))
+def _place_all(
+    keys: list[bytes], replicas: int, cache_tokens: int
+) -> tuple[Pool, list[float], list[float]]:
+    scheduler = Scheduler()
     pool = scheduler.add_model(MODEL)
     for number in range(replicas):
         pool.add(f"replica-{number}", cache_tokens)
     in_flight: deque[Lease] = deque()
-    times = []
-    for packed in keys:
+    choosing, recording = [], []
+    for number, packed in enumerate(keys):
+        now = number / (_RATE * replicas)
         key = msgspec.msgpack.decode(packed, type=Key)  # so that the index owns its hashes
         began = perf_counter()
-        lease = scheduler.submit(Demand(MODEL, key=key), now=0)
-        assert isinstance(lease, Lease)
-        in_flight.append(lease)
+        result = scheduler.submit(Demand(MODEL, key=key), now)
+        chosen = perf_counter()
+        if isinstance(result, Lease):
+            in_flight.append(result)
+        elif isinstance(result, Ticket):
+            scheduler.cancel(result)
         if len(in_flight) > replicas:
-            in_flight[-replicas - 1].confirm(now=0)
-        times.append((perf_counter() - began) * 1e6)
-        if len(in_flight) > 8 * replicas:
-            in_flight.popleft().close(now=0)
-    return pool, times[len(times) // 3 :]
+            in_flight[-replicas - 1].confirm(now)
+        if len(in_flight) > _RATE * replicas:
+            in_flight.popleft().close(now)
+        choosing.append((chosen - began) * 1e6)
+        recording.append((perf_counter() - chosen) * 1e6)
+    return pool, choosing[len(keys) // 3 :], recording[len(keys) // 3 :]

@@ -50,6 +50,7 @@ class Admission:
         self._bookings = bookings
         self._last_tenant: TenantShare | None = None
         self._multi_tenant_until = -math.inf
+        self._last_with_room = 0
         #: For each replica that is being given a batch, the open requests that complete it.
         self._batches: dict[Replica, int] = {}
 
@@ -68,16 +69,16 @@ class Admission:
         if self.queue.count:
             return True
         self._batches.clear()
-        for replica in pool.serving.values():  # the usual case, at a fraction of the cost
+        # Any replica with room will do, and the last one that had it usually still does.
+        for replica in pool.members(eligible & pool.serving_bits, self._last_with_room):
             running = replica.sequences + replica.external_requests
             is_idle = not replica.queued_tokens and 2 * running < replica.max_running
-            if is_idle and replica.bit & eligible:
+            if is_idle or (
+                self._has_slot(replica, pool.is_multi_tenant) and self._needs_prefill(replica, now)
+            ):
+                self._last_with_room = replica.bit.bit_length()
                 return False
-        return not any(
-            self._has_slot(replica, pool.is_multi_tenant) and self._needs_prefill(replica, now)
-            for replica in pool.serving.values()
-            if replica.bit & eligible
-        )
+        return True
 
     def leaves_headroom(self, tenant: TenantShare) -> bool:
         return self._pool.is_multi_tenant and not self._is_under_share(tenant)

@@ -1,8 +1,9 @@
 """Choose a replica for a request: filter, score, pick. Nothing here changes any state."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import islice
 from operator import attrgetter
 
 from stoker.prompts.blocks import Key, tokens_in
@@ -13,8 +14,9 @@ from stoker.scheduling.pool import Pool
 from stoker.scheduling.replica import Replica
 from stoker.scheduling.scoring import Candidate, Work, pick
 
-#: Of a large group, only this many in hash order and this many of the idlest are scored.
-_SHORTLIST = 8
+#: Of a large group, only this many in hash order and this many idle ones are scored. The idle ones
+#: are the best of a sample: a larger one evens out load a little more, and takes longer.
+_SHORTLIST, _SAMPLE = 4, 48
 _BY_LOAD = attrgetter("sequences")
 
 
@@ -88,7 +90,7 @@ def choose(
     if demand.pinned:
         return Choice(pool.replicas[demand.pinned], Reason.PINNED)
     if demand.key and policy is Policy.PREFIX:
-        return _by_prefix(pool, demand, demand.key, eligible, with_room, leaves_headroom)
+        return _by_prefix(pool, demand, demand.key, eligible, with_room, leaves_headroom, rotation)
     replicas = [replica for replica in pool.serving.values() if replica.bit & with_room]
     first = rotation % len(replicas)
     if policy is Policy.ROUND_ROBIN:
@@ -117,26 +119,29 @@ def _still_holding(pool: Pool, demand: Demand, draining: int, staying: int) -> i
 
 
 def _by_prefix(
-    pool: Pool, demand: Demand, key: Key, eligible: int, with_room: int, leaves_headroom: bool
+    pool: Pool,
+    demand: Demand,
+    key: Key,
+    eligible: int,
+    with_room: int,
+    leaves_headroom: bool,
+    rotation: int,
 ) -> Choice:
-    replicas = pool.serving
-    if eligible != pool.serving_bits:
-        replicas = {point: each for point, each in replicas.items() if each.bit & eligible}
     path = key.path()
-    homes = find_homes(path, pool.popularity.along(path), replicas)
+    homes = find_homes(path, pool.popularity.along(path), pool.hash_group(eligible))
     matches = pool.matches(demand, eligible)
-    tiers = all_tiers = _with_credit_for_homes(matches, key, homes, replicas, eligible)
+    tiers = all_tiers = _with_credit_for_homes(matches, key, homes)
     if with_room != eligible:
         tiers = [(cached, group & with_room) for cached, group in tiers if group & with_room]
-    home_points = homes.order[: homes.wanted]
+    preferred = [pool.serving[point] for point in homes.preferred]
     has_external_load, pressure = pool.estimates.external_share > 0, pool.index.pressure
 
     def candidates(cached: int, group: int) -> Iterator[Candidate]:
-        for replica in _shortlist(homes.order, replicas, group):
+        for replica in _shortlist(pool, preferred, group, rotation):
             yield Candidate(
                 replica,
                 cached,
-                replica.hash_point in home_points,
+                bool(replica.bit & homes.bits),
                 replica.sequences + (replica.external_requests if has_external_load else 0),
                 replica.max_running - (replica.headroom if leaves_headroom else 0),
                 # Queued prompts are not in the index yet, but they will take room first.
@@ -172,21 +177,14 @@ def _reason(best: Candidate, tiers: list[tuple[int, int]]) -> Reason:
 
 
 def _with_credit_for_homes(
-    matches: list[tuple[int, int]],
-    key: Key,
-    homes: Homes,
-    replicas: Mapping[int, Replica],
-    eligible: int,
+    matches: list[tuple[int, int]], key: Key, homes: Homes
 ) -> list[tuple[int, int]]:
     """A popular prefix counts as cached on all its homes. Otherwise an idle fleet would pile
     every chat onto the first replica that saw the system prompt.
     """
-    if not homes.shared or homes.spread == 1:
+    if not homes.shared or homes.of_shared.size == 1:
         return matches
-    bits = eligible
-    if homes.spread < len(homes.order):
-        bits = sum(replicas[point].bit for point in homes.order[: homes.spread])
-    credit = _tokens_on_path(key, homes.shared)
+    bits, credit = homes.of_shared.bits, _tokens_on_path(key, homes.shared)
     tiers: dict[int, int] = {}
     for held, group in matches:
         for cached, part in ((max(held, credit), group & bits), (held, group & ~bits)):
@@ -202,11 +200,15 @@ def _tokens_on_path(key: Key, hashes: int) -> int:
     return max(opening.tokens, tokens_in(hashes - 1))
 
 
-def _shortlist(order: list[int], replicas: Mapping[int, Replica], group: int) -> list[Replica]:
-    members = [replica for point in order if (replica := replicas[point]).bit & group]
-    if len(members) <= 2 * _SHORTLIST:
+def _shortlist(pool: Pool, preferred: list[Replica], group: int, rotation: int) -> list[Replica]:
+    """The members of a group that are worth scoring. Its time does not grow with the fleet."""
+    members = [replica for replica in preferred if replica.bit & group]
+    if len(members) == group.bit_count():
         return members
-    return members[:_SHORTLIST] + sorted(members[_SHORTLIST:], key=_BY_LOAD)[:_SHORTLIST]
+    if group.bit_count() <= 4 * _SHORTLIST:
+        return members + [each for each in pool.members(group, rotation) if each not in members]
+    sample = islice(pool.members(group, rotation * _SAMPLE), _SAMPLE)
+    return members[:_SHORTLIST] + sorted(sample, key=_BY_LOAD)[:_SHORTLIST]
 
 
 def _bits_of(pool: Pool, names: Iterable[str]) -> int:

@@ -1,11 +1,11 @@
 """One model's replicas, and what is known about their caches and their speed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from stoker.prompts.blocks import Key, depth_of
 from stoker.scheduling.conversations import Conversation, Conversations
 from stoker.scheduling.demand import Demand
-from stoker.scheduling.homes import hash_point
+from stoker.scheduling.homes import HashGroup, hash_point
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS, CacheIndex
 from stoker.scheduling.popularity import Popularity
 from stoker.scheduling.replica import Capabilities, Replica
@@ -23,6 +23,7 @@ _ANSWER_WINDOW, _REUSE_WINDOW = 32, 256
 #: A conversation that has grown by no more than this since its copy began moves all the same.
 #: Less makes its next turn cheaper, and may never catch up with a quick agent.
 _MOST_UNCOPIED = 1024
+_MOST_HASH_GROUPS = 256
 
 
 class Pool:
@@ -48,6 +49,8 @@ class Pool:
         self.bits_by_pool: dict[str, int] = {}
         #: Rises whenever a replica comes, goes or changes.
         self.version = 0
+        self._by_position: dict[int, Replica] = {}
+        self._hash_groups: dict[int, HashGroup] = {}
         self._reuse = 0.0
         self._reported = self._accounted_for = 0.0
 
@@ -99,6 +102,23 @@ class Pool:
     def has(self, replica: Replica) -> bool:
         """False once it has left, even if another has taken its name and its bit."""
         return self.replicas.get(replica.name) is replica
+
+    def members(self, bits: int, rotation: int = 0) -> Iterator[Replica]:
+        """The replicas of a set. Each `rotation` begins at another place."""
+        below = bits & (1 << rotation % len(self._by_position)) - 1
+        for left in (below, bits ^ below):
+            while left:
+                yield (replica := self._by_position[left.bit_length()])
+                left ^= replica.bit
+
+    def hash_group(self, bits: int) -> HashGroup:
+        """The serving replicas of a set, for consistent hashing."""
+        if (group := self._hash_groups.get(bits)) is None:
+            if len(self._hash_groups) >= _MOST_HASH_GROUPS:
+                self._hash_groups.clear()
+            members = {point: each.bit for point, each in self.serving.items() if each.bit & bits}
+            group = self._hash_groups[bits] = HashGroup(members)
+        return group
 
     def matches(self, demand: Demand, among: int) -> list[tuple[int, int]]:
         """Pairs of cached tokens and the replicas that hold just that many, longest first."""
@@ -191,5 +211,7 @@ class Pool:
         named = self.bits_by_pool = {}
         for capabilities, bits in groups.items():
             named[capabilities.pool] = named.get(capabilities.pool, 0) | bits
+        self._by_position = {replica.bit.bit_length(): replica for replica in listed}
+        self._hash_groups = {}
         self.popularity.fit(len(self.serving))
         self.version += 1

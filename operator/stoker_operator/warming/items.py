@@ -17,7 +17,7 @@ from stoker.prompts.blocks import (
     unpack,
 )
 from stoker.registry.records import Record, Version
-from stoker.scheduling.homes import find_homes, hash_point
+from stoker.scheduling.homes import HashGroup, find_homes, hash_point
 from stoker.schemas.modes import Kind
 from stoker.schemas.text import digest_of
 from stoker.wire.constraints import Grammar
@@ -158,13 +158,14 @@ def choose_prefixes(
 
     How popular a declared prefix will be is not known, so it may need every replica.
     """
-    slot, slots = hash_point(replica), sorted({hash_point(name) for name in (replica, *replicas)})
+    points = sorted({hash_point(name) for name in (replica, *replicas)})
+    fleet = HashGroup({point: 1 << position for position, point in enumerate(points)})
+    bit = fleet.bit_of(hash_point(replica))
 
     def is_home(prefix: Prefix) -> bool:
         if not prefix.key.blocks:
             return True
-        homes = find_homes(prefix.key.blocks, prefix.shares or [(0, 0.0)], slots)
-        return slot in homes.order[: homes.wanted]
+        return bool(bit & find_homes(prefix.key.blocks, prefix.shares or [(0, 0.0)], fleet).bits)
 
     at_home = [prefix for prefix in (*declared, *learned) if is_home(prefix)]
     chosen = []
