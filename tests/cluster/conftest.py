@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from stoker_sim.ports import free_ports
+from tests.cluster.scraping import prometheus
 from tests.cluster.support import CHART, Space, run
 from tests.conftest import unavailable
+from tests.support import Http
 
 
 def pytest_collection_modifyitems(items):
@@ -34,6 +36,14 @@ async def space():
     print(await space.kubectl("get", "pods,sreg"))
     print(await space.kubectl("get", "events", "--field-selector=type=Warning,reason!=Unhealthy"))
     await run("kubectl", "delete", "namespace", space.name, "--wait=false")
+
+
+@pytest.fixture
+def scraper(bed, tmp_path_factory):
+    with prometheus(folder := tmp_path_factory.mktemp("prometheus")) as url:
+        server = Http(bed.session, url)
+        server.folder = folder
+        yield server
 
 
 @pytest.fixture

@@ -14,18 +14,18 @@ from tests.conftest import unavailable
 _PORTS = {"router": 29000, "operator": 29000, "engine": 30000}
 
 
-async def point_at_pods(server, release):
+async def point_at_pods(server, release, components=_PORTS):
     """Debian's Prometheus has no Kubernetes discovery, so the targets come from a file."""
     groups = [
         {
-            "targets": [f"{pod['status']['podIP']}:{port}"],
+            "targets": [f"{pod['status']['podIP']}:{_PORTS[component]}"],
             "labels": {
                 "namespace": release.space.name,
                 "pod": pod["metadata"]["name"],
                 "component": component,
             },
         }
-        for component, port in _PORTS.items()
+        for component in components
         for pod in await release.pods(component)
     ]
     (server.folder / "targets.json").write_text(json.dumps(groups))

@@ -11,7 +11,7 @@ import pytest
 from stoker_bench.processes import Process
 from stoker_sim.ports import free_ports
 from tests.cluster.release import POOL, Release, gpus
-from tests.cluster.scraping import next_scrapes, panel_queries, point_at_pods, prometheus, query
+from tests.cluster.scraping import next_scrapes, panel_queries, point_at_pods, query
 from tests.cluster.support import condition, soon
 from tests.operator.warming.test_warming import prefix
 from tests.support import Http, as_tenant, chat, text
@@ -93,14 +93,6 @@ async def first_structured_ms(engine):
     began = time.monotonic()
     assert (await engine.post(chat("Order?", max_tokens=1, response_format=named))).status == 200
     return round((time.monotonic() - began) * 1000)
-
-
-@pytest.fixture
-def scraper(bed, tmp_path_factory):
-    with prometheus(folder := tmp_path_factory.mktemp("prometheus")) as url:
-        server = Http(bed.session, url)
-        server.folder = folder
-        yield server
 
 
 async def check_dashboards(scraper, client, namespace):
