@@ -132,6 +132,28 @@ class Weights(Model):
     """From a bucket."""
 
 
+class AdapterBucket(S3):
+    """Adapters in a bucket."""
+
+    uri: Annotated[str, Field(pattern="^(s3://.+)?$")] = ""
+    """s3://BUCKET/FOLDER, which holds a folder for each. Every pod copies all of it each 30 s."""
+
+
+class Adapters(Model):
+    """Room for the LoRA adapters that ModelAdapters declare."""
+
+    slots: Count = 0
+    """How many each engine keeps loaded. With 0, it serves none."""
+    max_rank: Positive = 64
+    """--max-lora-rank. Every slot takes GPU memory for this rank."""
+    target_modules: Annotated[list[str], Field(min_length=1)] = ["all"]
+    """--lora-target-modules"""
+    claim: str = ""
+    """A PersistentVolumeClaim of adapters. Engines have it at /adapters/volume."""
+    s3: AdapterBucket = AdapterBucket()
+    """A bucket of adapters."""
+
+
 class Autoscaling(Model):
     """How a pool scales on open requests."""
 
@@ -192,6 +214,8 @@ class Pool(Extensible):
     """A pool with the same tokenizer. Routers then need no restart for a new claim or bucket."""
     cache: Cache = Cache()
     """Holds downloads and compiled kernels. By default it is an emptyDir, and goes with its pod."""
+    adapters: Adapters = Adapters()
+    """LoRA adapters."""
     hierarchical_cache: HierarchicalCache = HierarchicalCache()
     """Keep prefixes in host memory when the GPU evicts them."""
     replicas: Count = 1

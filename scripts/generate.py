@@ -28,6 +28,7 @@ def from_code() -> dict[str, str]:
         "charts/stoker/values.yaml": schemas.values_file(),
         "charts/stoker/values.schema.json": schemas.values_schema(),
         "charts/stoker/crds/schemaregistry.yaml": schemas.crd(),
+        "charts/stoker/crds/modeladapter.yaml": schemas.adapter_crd(),
     } | {
         f"{DASHBOARDS}/{name}.json": json.dumps(dashboard, indent=1, sort_keys=True) + "\n"
         for name, dashboard in dashboards().items()

@@ -11,6 +11,7 @@ from scripts.chart_values import Values
 from scripts.schemas import fields_of, schema_of
 from stoker_cli.flags import Parser
 from stoker_cli.main import build_parser
+from stoker_operator.adapter_resource import AdapterSpec, AdapterStatus
 from stoker_operator.metrics import Metrics as OperatorMetrics
 from stoker_operator.resource import Spec, Status
 from stoker_router.metrics import Metrics
@@ -59,6 +60,9 @@ def _lines() -> Iterator[str]:
     yield "## SchemaRegistry\n\n| Field | Default | Meaning |\n|---|---|---|"
     yield from _resource_rows("spec", schema_of(Spec))
     yield from _resource_rows("status", schema_of(Status))
+    yield "\n## ModelAdapter\n\n| Field | Default | Meaning |\n|---|---|---|"
+    yield from _resource_rows("spec", schema_of(AdapterSpec))
+    yield from _resource_rows("status", schema_of(AdapterStatus))
     yield "\n## Chart values\n\n| Value | Default | Meaning |\n|---|---|---|"
     for path, meaning, value in fields_of(Values()):
         default = "" if isinstance(value, BaseModel) else f"`{json.dumps(value)}`"

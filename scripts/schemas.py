@@ -9,6 +9,7 @@ import yaml
 from pydantic import BaseModel
 
 from scripts.chart_values import Values
+from stoker_operator import adapter_resource as adapters
 from stoker_operator.resource import API_VERSION, KIND, PLURAL, Spec, Status
 
 GENERATED = "# Written by `make generate`. Change the source, not this file.\n"
@@ -35,22 +36,44 @@ def schema_of(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def crd() -> str:
-    group, version = API_VERSION.split("/")
     columns = {
-        "Ready": ("string", '.status.conditions[?(@.type=="Ready")].status'),
-        "Degraded": ("string", '.status.conditions[?(@.type=="Degraded")].status'),
         "Versions": ("integer", ".status.versions"),
         "Warm": ("integer", ".status.warmPods"),
         "Pods": ("integer", ".status.pods"),
+    }
+    about = "Schemas and prefixes for the registry, and the pods to warm with them."
+    return _crd((KIND, PLURAL, "sreg"), about, Spec, Status, columns)
+
+
+def adapter_crd() -> str:
+    columns = {"Model": ("string", ".spec.model"), "Replicas": ("integer", ".status.replicas")}
+    about = "A LoRA adapter, which is kept loaded on enough engines for its traffic."
+    names = adapters.KIND, adapters.PLURAL, "lora"
+    return _crd(names, about, adapters.AdapterSpec, adapters.AdapterStatus, columns)
+
+
+def _crd(
+    called: tuple[str, str, str],
+    description: str,
+    spec: type[BaseModel],
+    reported: type[BaseModel],
+    own_columns: dict[str, tuple[str, str]],
+) -> str:
+    group, version = API_VERSION.split("/")
+    kind, plural, short = called
+    columns = {
+        "Ready": ("string", '.status.conditions[?(@.type=="Ready")].status'),
+        "Degraded": ("string", '.status.conditions[?(@.type=="Degraded")].status'),
+        **own_columns,
         "Age": ("date", ".metadata.creationTimestamp"),
     }
     # With this default, Helm waits until the operator has seen the resource.
-    status = schema_of(Status) | {"default": {"observedGeneration": -1}}
+    status = schema_of(reported) | {"default": {"observedGeneration": -1}}
     schema = {
-        "description": "Schemas and prefixes for the registry, and the pods to warm with them.",
+        "description": description,
         "type": "object",
         "required": ["spec"],
-        "properties": {"spec": schema_of(Spec), "status": status},
+        "properties": {"spec": schema_of(spec), "status": status},
     }
     served = {
         "name": version,
@@ -58,15 +81,15 @@ def crd() -> str:
         "storage": True,
         "subresources": {"status": {}},
         "additionalPrinterColumns": [
-            {"name": name, "type": kind, "jsonPath": path} for name, (kind, path) in columns.items()
+            {"name": name, "type": form, "jsonPath": path} for name, (form, path) in columns.items()
         ],
         "schema": {"openAPIV3Schema": schema},
     }
-    names = {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["sreg"]}
+    names = {"kind": kind, "plural": plural, "singular": kind.lower(), "shortNames": [short]}
     document = {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{PLURAL}.{group}"},
+        "metadata": {"name": f"{plural}.{group}"},
         "spec": {"group": group, "names": names, "scope": "Namespaced", "versions": [served]},
     }
     return GENERATED + yaml.safe_dump(json.loads(json.dumps(document)), sort_keys=False, width=100)

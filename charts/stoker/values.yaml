@@ -43,6 +43,31 @@ poolDefaults:
     storageClass: ''
     # Any other source, such as a hostPath or a ReadWriteMany persistentVolumeClaim.
     volume: {}
+  # LoRA adapters.
+  adapters:
+    # How many each engine keeps loaded. With 0, it serves none.
+    slots: 0
+    # --max-lora-rank. Every slot takes GPU memory for this rank.
+    maxRank: 64
+    # --lora-target-modules
+    targetModules:
+    - all
+    # A PersistentVolumeClaim of adapters. Engines have it at /adapters/volume.
+    claim: ''
+    # A bucket of adapters.
+    s3:
+      # s3://BUCKET/FOLDER, which holds a folder for each. Every pod copies all of it each 30 s.
+      uri: ''
+      # A Secret of AWS_* variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL.
+      secret: ''
+      # An image that has the `aws` command.
+      image:
+        # With its registry.
+        repository: amazon/aws-cli
+        # For Stoker's own image, by default the chart's appVersion.
+        tag: 2.31.0
+        # As in a container.
+        pullPolicy: IfNotPresent
   # Keep prefixes in host memory when the GPU evicts them.
   hierarchicalCache:
     # --enable-hierarchical-cache. The pod's memory request grows to match.

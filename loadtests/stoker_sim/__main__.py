@@ -11,6 +11,7 @@ import tokenizers
 import uvloop
 
 from stoker.prompts.loading import load_model_files
+from stoker_sim.adapters import LOAD_SECONDS
 from stoker_sim.hardware import Hardware
 from stoker_sim.profiles import DEFAULT_PROFILE, PROFILES
 from stoker_sim.server import ReplicaConfig, SimulatedReplica
@@ -26,6 +27,8 @@ def _flags() -> argparse.Namespace:
     parser.add_argument("--hicache-ratio", type=float, default=2.0)
     parser.add_argument("--dp-size", type=int, default=1)
     parser.add_argument("--max-running-requests", type=int, default=Hardware().max_running)
+    parser.add_argument("--enable-lora", action="store_true")
+    parser.add_argument("--max-loaded-loras", "--max-host-loras", type=int, default=8)
     parser.add_argument("--kv-events-config", type=json.loads, default={})
     for name in ("served-model-name", "chat-template", "api-key"):
         parser.add_argument(f"--{name}")
@@ -47,6 +50,8 @@ def _replica(flags: argparse.Namespace) -> SimulatedReplica:
         kv_events=bool(events),
         event_ports=tuple(base + rank for base in bases for rank in range(flags.dp_size)),
         api_key=flags.api_key,
+        adapter_slots=flags.max_loaded_loras * flags.enable_lora,
+        adapter_load_seconds=LOAD_SECONDS,
     )
     template = Path(flags.chat_template) if flags.chat_template else None
     return SimulatedReplica(config, load_model_files(flags.model_path).keyer(template))

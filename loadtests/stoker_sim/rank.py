@@ -60,7 +60,7 @@ class Rank:
         self.stream_interval = stream_interval
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._began = 0.0
+        self._began = self._stalled_until = 0.0
 
     def submit(self, job: Job) -> None:
         self.scheduler.waiting.append(job)
@@ -70,6 +70,10 @@ class Rank:
         elif seconds := self.scheduler.cut_short(max(now - self._began, 0)):
             self._timer.cancel()
             self._wait(seconds)
+
+    def stall(self, seconds: float) -> None:
+        """Its next batch begins that much later."""
+        self._stalled_until = max(self._stalled_until, time.monotonic()) + seconds
 
     def flush(self) -> None:
         self.scheduler.memory.clear()
@@ -83,7 +87,7 @@ class Rank:
 
     def _begin(self, now: float) -> None:
         self._timer = None
-        self._began = now
+        self._began = max(now, self._stalled_until)
         if (seconds := self.scheduler.begin(self.stream_interval)) is not None:
             self._wait(seconds)
         self._publish()

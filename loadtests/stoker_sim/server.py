@@ -6,7 +6,7 @@ import socket
 import time
 import uuid
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, islice
@@ -20,6 +20,7 @@ from aiohttp import web
 from stoker.prompts.blocks import TOKEN_BYTES, unpack
 from stoker.prompts.keyer import Keyer
 from stoker.wire.apis import APIS, CHAT, COMPLETIONS, Api, Shape, answer_limit
+from stoker_sim.adapters import Adapters, adapter_of
 from stoker_sim.answers import Answer, Choice, error_body
 from stoker_sim.generation import Faults, Generation, fault_message, filler, filler_words
 from stoker_sim.ports import free_ports
@@ -53,6 +54,9 @@ class ReplicaConfig:
     #: Send `ARRIVAL_HEADER`, so that a benchmark can tell how long any router held a request.
     stamps_arrival: bool = False
     api_key: str | None = None
+    #: How many LoRA adapters it keeps loaded, and how long each load stalls it.
+    adapter_slots: int = 0
+    adapter_load_seconds: float = 0.0
     keep_alive_secs: float = 5.0
     #: More fields for `/server_info`. They change nothing else.
     server_info: dict[str, Any] = field(default_factory=dict)
@@ -92,8 +96,7 @@ class SimulatedReplica:
         self.faults = Faults()
         #: Paths that answer with a status of a test's choice; None hangs.
         self.broken_paths: dict[str, int | None] = {}
-        #: The LoRA adapters that it has loaded. They change no answer.
-        self.adapters: set[str] = set()
+        self._adapters = Adapters(config.adapter_slots, self._stall_for_load)
         #: The next answers' text, in place of filler words.
         self.scripted: deque[str] = deque()
         #: The next streams' events, sent as they are. For what it cannot make, such as tool calls.
@@ -118,6 +121,16 @@ class SimulatedReplica:
             if ":" in self.host
             else f"http://{self.host}:{self.port}"
         )
+
+    @property
+    def adapters(self) -> Adapters:
+        return self._adapters
+
+    @adapters.setter
+    def adapters(self, names: Iterable[str]) -> None:
+        self._adapters.forget()
+        for name in names:
+            self._adapters.add(name)
 
     async def start(self, port: int = 0, host: str = "") -> None:
         """A replica that was stopped starts again on its old ports, with empty caches."""
@@ -162,6 +175,7 @@ class SimulatedReplica:
         if self._zmq:
             self._zmq.term()
         self.ranks, self._zmq = [], None
+        self.adapters.forget()
 
     def reset_connections(self) -> None:
         for connection in self._runner.server.connections if self._runner.server else ():
@@ -189,6 +203,7 @@ class SimulatedReplica:
             ("/v1/tokenize /tokenize", self._tokenize),
             ("/flush_cache", self._flush),
             ("/abort_request", self._abort),
+            ("/load_lora_adapter /unload_lora_adapter", self._change_adapters),
             ("/v1/responses/{id} /v1/responses/{id}/cancel", self._stored_response),
         ):
             for path in paths.split():
@@ -246,6 +261,8 @@ class SimulatedReplica:
                 "enable_cache_report": config.cache_report,
                 "api_key": config.api_key,
                 "kv_events": events,
+                "enable_lora": config.adapter_slots > 0,
+                "max_loaded_loras": config.adapter_slots or None,
                 "version": "0.5.23",
             }
             | config.server_info
@@ -262,8 +279,28 @@ class SimulatedReplica:
         name = self.config.model
         card = {"id": name, "object": "model", "created": 0, "owned_by": "sglang", "root": name}
         card |= {"parent": None, "max_model_len": self.config.context_tokens}
-        adapters = [card | {"id": each, "parent": name} for each in sorted(self.adapters)]
+        paths = self.adapters.paths
+        adapters = [
+            card | {"id": each, "root": paths[each], "parent": name}
+            for each in sorted(self.adapters)
+        ]
         return _json({"object": "list", "data": [card, *adapters]})
+
+    async def _change_adapters(self, request: web.Request) -> web.Response:
+        body = await request.json()
+        try:
+            if request.path == "/load_lora_adapter":
+                self.adapters.load(body["lora_name"], body["lora_path"])
+                await asyncio.sleep(self.config.adapter_load_seconds)
+            else:
+                self.adapters.unload(body["lora_name"])
+        except ValueError as error:
+            return _json({"success": False, "error_message": str(error)}, 400)
+        return _json({"success": True, "error_message": ""})
+
+    def _stall_for_load(self) -> None:
+        for rank in self.ranks:
+            rank.stall(self.config.adapter_load_seconds)
 
     async def _loads(self, request: web.Request) -> web.Response:
         loads = []
@@ -317,9 +354,8 @@ class SimulatedReplica:
         try:
             body = json.loads(await request.read())
             prompts = self._prompts(api, body)
-            base, _, adapter = str(body.get("model")).rpartition(":")
-            if self.adapters and base == self.config.model and adapter not in self.adapters:
-                raise ValueError(f"The LoRA adapter {adapter} has never been loaded.")
+            if api.computes and (adapter := adapter_of(api.shape, body, self.config.model)):
+                self.adapters.use(adapter)
             if not api.computes:
                 return _json({"input_tokens": len(prompts[0]) // TOKEN_BYTES})
             answer, generation = self._prepare(api, request, body, prompts)
@@ -394,6 +430,8 @@ class SimulatedReplica:
             job.ignore_eos = isinstance(sampling, dict) and bool(sampling.get("ignore_eos"))
             if api.takes_salt:
                 job.namespace = body.get("cache_salt") or "", body.get("extra_key") or ""
+            if adapter := adapter_of(api.shape, body, self.config.model):
+                job.namespace = job.namespace[0], f"{job.namespace[1]}:{adapter}"
         return answer, generation
 
     def _rank_for(self, api: Api, request: web.Request, body: dict[str, Any]) -> Rank:

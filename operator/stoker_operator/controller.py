@@ -17,13 +17,15 @@ from stoker.kube.pods import Pod, read_pod
 from stoker.registry.service import Registry
 from stoker.runtime.tasks import Tasks, together
 from stoker_operator import writes
+from stoker_operator.adapter_controller import AdapterController
+from stoker_operator.adapters.keeper import Keeper
 from stoker_operator.metrics import Metrics
 from stoker_operator.pods import gates
 from stoker_operator.pods.assignments import Assignment, assign, budget_of
 from stoker_operator.pods.jobs import PodJobs
 from stoker_operator.pods.releases import ReleaseFilter
 from stoker_operator.registry.reconciler import Reconciler
-from stoker_operator.resource import API_VERSION, PLURAL, SchemaRegistry, Status
+from stoker_operator.resource import API_VERSION, KIND, PLURAL, SchemaRegistry, Status
 from stoker_operator.status import status_of
 from stoker_operator.warming.progress import Progress
 from stoker_operator.warming.warmer import Warmer
@@ -38,7 +40,13 @@ class Controller:
     """Watches pods and SchemaRegistries, and updates the registry, jobs, gates and statuses."""
 
     def __init__(
-        self, kube: Kube, registry: Registry, warmer: Warmer, metrics: Metrics, release: str | None
+        self,
+        kube: Kube,
+        registry: Registry,
+        warmer: Warmer,
+        keeper: Keeper,
+        metrics: Metrics,
+        release: str | None,
     ) -> None:
         self._kube = kube
         self._registry = registry
@@ -49,6 +57,8 @@ class Controller:
         self._own = ReleaseFilter(kube, release)
         self._reconciler = Reconciler(kube, registry)
         self._jobs = PodJobs(warmer)
+        self._adapters = AdapterController(kube, keeper, warmer, self._own)
+        self._has_jobs = asyncio.Event()
         self._assigned: dict[str, Assignment] = {}
         self._written: dict[str, Status] = {}
 
@@ -61,6 +71,13 @@ class Controller:
         tasks.supervise(_every(0.2, self._update_jobs))
         tasks.supervise(_every(0.2, self._update_gates))
         tasks.supervise(_every(0.5, self._update_statuses))
+        tasks.supervise(self._adapters.resources.follow)
+        tasks.supervise(self._place_adapters)
+        tasks.supervise(_every(0.5, self._adapters.update_statuses))
+
+    async def _place_adapters(self) -> None:
+        await self._has_jobs.wait()
+        await self._adapters.place_forever()
 
     async def _reconcile(self) -> None:
         await self._resources.listed.wait()
@@ -86,6 +103,8 @@ class Controller:
         if result is None:
             return  # with nothing to warm, every gate would open; their deadlines still run
         self._jobs.update(self._assigned, result)
+        if self._pods.listed.is_set():
+            self._has_jobs.set()
         jobs = self._warmer.jobs.values()
         self._metrics.count_pods([job.progress for job in jobs])
         self._metrics.closed_gates.set(sum(job.target.is_gated for job in jobs))
@@ -131,12 +150,12 @@ class Controller:
                 resource, before, refused, result.failure, result.digests[uid], pods, writes.now()
             )
             if current and current.metadata.uid == uid and status != current.status:
-                await writes.set_status(self._kube, resource, status)
+                await writes.set_status(self._kube, PLURAL, resource.metadata, status)
                 self._written[uid] = status
                 for problem in (new for new in status.problems if new not in before.problems):
                     log.warning("%s: %s", resource.owner, problem)
                     with suppress(KubeError):
-                        await writes.warn_of_resource(self._kube, resource, problem)
+                        await writes.warn_of_resource(self._kube, KIND, resource.metadata, problem)
 
 
 def _every(seconds: float, step: Callable[[], Awaitable[None]]) -> Callable[[], Awaitable[None]]:

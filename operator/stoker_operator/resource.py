@@ -15,11 +15,11 @@ DEFAULT_PORT = 30000
 _MOST_ENTRIES = 2000
 
 
-def _rule(rule: str, message: str) -> dict[str, Any]:
-    return {"x-kubernetes-validations": [{"rule": rule, "message": message}]}
+def rule(condition: str, message: str) -> dict[str, Any]:
+    return {"x-kubernetes-validations": [{"rule": condition, "message": message}]}
 
 
-def _keyed_by(*keys: str) -> dict[str, Any]:
+def keyed_by(*keys: str) -> dict[str, Any]:
     return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys)}
 
 
@@ -51,7 +51,7 @@ class Selector(Model):
     """A Kubernetes label selector."""
 
     model_config = ConfigDict(
-        json_schema_extra=_rule(
+        json_schema_extra=rule(
             "size(self.matchLabels) + size(self.matchExpressions) > 0", "name at least one label"
         )
     )
@@ -80,7 +80,7 @@ class Entry(Model):
     """One version of a prefix or a schema."""
 
     model_config = ConfigDict(
-        json_schema_extra=_rule(
+        json_schema_extra=rule(
             "has(self.text) != has(self.configMap)", "give either text or configMap"
         )
     )
@@ -120,11 +120,11 @@ class Content(Model):
     """How each version must relate to the one before it."""
     schemas: Annotated[
         list[SchemaEntry],
-        Field(max_length=_MOST_ENTRIES, json_schema_extra=_keyed_by("name", "version")),
+        Field(max_length=_MOST_ENTRIES, json_schema_extra=keyed_by("name", "version")),
     ] = []
     """One entry for each version."""
     prefixes: Annotated[
-        list[Entry], Field(max_length=_MOST_ENTRIES, json_schema_extra=_keyed_by("name", "version"))
+        list[Entry], Field(max_length=_MOST_ENTRIES, json_schema_extra=keyed_by("name", "version"))
     ] = []
     """Most valuable first. The text holds messages, and may hold tools and a model."""
     warming: Warming = Warming()
@@ -155,7 +155,7 @@ class Status(Model):
 
     observed_generation: int = -1
     """The generation of the spec that this describes."""
-    conditions: Annotated[list[Condition], Field(json_schema_extra=_keyed_by("type"))] = []
+    conditions: Annotated[list[Condition], Field(json_schema_extra=keyed_by("type"))] = []
     """Ready once the operator has acted on the spec; Degraded while there are problems."""
     problems: list[str] = []
     """What was refused or could not be warmed."""

@@ -17,6 +17,7 @@ from stoker.registry.service import Registry
 from stoker.runtime.reporting import configure_reporting
 from stoker.runtime.service import measure_lag, raise_file_limit, serving
 from stoker.runtime.tasks import Tasks
+from stoker_operator.adapters.keeper import Keeper
 from stoker_operator.controller import Controller
 from stoker_operator.lease import LeaderLease, lease_name
 from stoker_operator.metrics import Metrics
@@ -69,10 +70,14 @@ async def operate(settings: OperatorSettings) -> None:
 async def _lead(
     settings: OperatorSettings, kube: Kube, registry: Registry, lease: LeaderLease, metrics: Metrics
 ) -> None:
-    async with Warmer(registry, settings.redis_url, settings.api_key, metrics) as warmer:
+    access = settings.redis_url, settings.api_key
+    async with (
+        Keeper(*access, kube.namespace) as keeper,
+        Warmer(registry, *access, metrics, keeper.wait_until_loaded) as warmer,
+    ):
         tasks = Tasks()
         try:
-            Controller(kube, registry, warmer, metrics, settings.release).start(tasks)
+            Controller(kube, registry, warmer, keeper, metrics, settings.release).start(tasks)
             await lease.hold()  # a fault in this ends the process, and the standby takes over
         finally:
             await tasks.stop()

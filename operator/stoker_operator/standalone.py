@@ -2,11 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AsyncExitStack
+from functools import partial
 from time import monotonic
 
 from stoker.registry.service import Registry
 from stoker.runtime.settings import worker_names
 from stoker.runtime.tasks import Tasks
+from stoker_operator.adapters.keeper import Keeper
 from stoker_operator.settings import WarmSettings
 from stoker_operator.warming.context import Listener
 from stoker_operator.warming.items import Budget, DeclaredItems, declared_in
@@ -30,10 +33,17 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
     try:
         await registry.copy.sync()
         tasks.supervise(registry.copy.follow)
-        async with Warmer(registry, settings.redis_url, settings.api_key, Printer()) as warmer:
+        access = settings.redis_url, settings.api_key
+        async with (
+            Keeper(*access) as keeper,
+            Warmer(registry, *access, Printer(), keeper.wait_until_loaded) as warmer,
+            AsyncExitStack() as loops,
+        ):
+            loops.push_async_callback(tasks.stop)
             wanted, changes = declared(), registry.copy.changes
             urls = worker_names(settings.worker_urls)
             jobs = [warmer.add(Target(url, url), wanted) for url in urls]
+            tasks.supervise(partial(_keep_adapters, keeper, warmer))
             give_up_at = monotonic() + settings.seconds
             said: set[str] = set()
             while True:
@@ -57,6 +67,14 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
     finally:
         await tasks.stop()
         await registry.close()
+
+
+async def _keep_adapters(keeper: Keeper, warmer: Warmer) -> None:
+    await warmer.wait_for_first_look()
+    while True:
+        await keeper.catalog.refresh()
+        await keeper.step(warmer.running())
+        await keeper.wait_for_next_round()
 
 
 def _has_ended(progress: Progress, is_late: bool) -> bool:

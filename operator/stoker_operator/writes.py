@@ -7,7 +7,7 @@ import msgspec
 
 from stoker.kube.api import Kube, KubeError
 from stoker.kube.pods import Condition, Pod
-from stoker_operator.resource import API_VERSION, KIND, PLURAL, SchemaRegistry, Status
+from stoker_operator.resource import API_VERSION, Metadata, Model
 
 
 def now() -> str:
@@ -30,12 +30,12 @@ async def set_gate(kube: Kube, pod: Pod, gate: Condition) -> bool:
     return True
 
 
-async def set_status(kube: Kube, resource: SchemaRegistry, status: Status) -> None:
+async def set_status(kube: Kube, plural: str, resource: Metadata, status: Model) -> None:
     patch = [
-        {"op": "test", "path": "/metadata/uid", "value": resource.metadata.uid},
+        {"op": "test", "path": "/metadata/uid", "value": resource.uid},
         {"op": "add", "path": "/status", "value": status.model_dump(mode="json", by_alias=True)},
     ]
-    path = kube.path(API_VERSION, PLURAL, resource.metadata.name, "status")
+    path = kube.path(API_VERSION, plural, resource.name, "status")
     await kube.call("PATCH", path, patch, content_type="application/json-patch+json")
 
 
@@ -44,9 +44,8 @@ async def warn_of_pod(kube: Kube, pod: Pod, reason: str, message: str) -> None:
     await _warn(kube, about, reason, message)
 
 
-async def warn_of_resource(kube: Kube, resource: SchemaRegistry, message: str) -> None:
-    name, uid = resource.metadata.name, resource.metadata.uid
-    about = {"apiVersion": API_VERSION, "kind": KIND, "name": name, "uid": uid}
+async def warn_of_resource(kube: Kube, kind: str, resource: Metadata, message: str) -> None:
+    about = {"apiVersion": API_VERSION, "kind": kind, "name": resource.name, "uid": resource.uid}
     await _warn(kube, about, "Degraded", message)
 
 

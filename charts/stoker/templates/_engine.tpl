@@ -57,6 +57,7 @@ stoker.dev/pool: {{ (index . 1).name | quote }}
 - {{ printf "--%s=%v" $flag $value | quote }}
 {{- end }}
 {{- end }}
+{{- include "stoker.adapterArgs" $pool }}
 - --enable-metrics
 - --enable-cache-report
 {{- range $pool.extraArgs }}
@@ -89,7 +90,8 @@ spec:
   readinessGates:
     - conditionType: stoker.dev/warm
   {{- end }}
-  {{- with include "stoker.download" (list $ $pool list (include "stoker.cachedWeights" $pool | fromYaml)) | trim }}
+  {{- $download := include "stoker.download" (list $ $pool list (include "stoker.cachedWeights" $pool | fromYaml)) }}
+  {{- with print $download (include "stoker.adapterMirror" (list $ $pool true)) | trim }}
   initContainers:
     {{- . | nindent 4 }}
   {{- end }}
@@ -142,6 +144,8 @@ spec:
         # HOME is /tmp, so Hub downloads and every compiler's cache go here.
         - {name: stoker-cache, mountPath: /tmp/.cache}
         {{- include "stoker.fileMounts" (list $pool (include "stoker.cachedWeights" $pool | fromYaml)) | trim | nindent 8 }}
+        {{- include "stoker.adapterMounts" $pool | trim | nindent 8 }}
+    {{- include "stoker.adapterMirror" (list $ $pool false) | trim | nindent 4 }}
   volumes:
     - {name: tmp, emptyDir: {}}
     - name: shm
@@ -155,4 +159,5 @@ spec:
       emptyDir: { {{- with $cache.size }}sizeLimit: {{ quote . }}{{ end -}} }
     {{- end }}
     {{- include "stoker.fileVolumes" . | trim | nindent 4 }}
+    {{- include "stoker.adapterVolumes" $pool | trim | nindent 4 }}
 {{- end }}

@@ -28,8 +28,8 @@ rules:
   - {apiGroups: [""], resources: [configmaps], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]} # to know of other releases
-  - {apiGroups: [stoker.dev], resources: [schemaregistries], verbs: [list, watch]}
-  - {apiGroups: [stoker.dev], resources: [schemaregistries/status], verbs: [patch]}
+  - {apiGroups: [stoker.dev], resources: [schemaregistries, modeladapters], verbs: [list, watch]}
+  - {apiGroups: [stoker.dev], resources: [schemaregistries/status, modeladapters/status], verbs: [patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

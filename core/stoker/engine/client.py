@@ -105,6 +105,15 @@ class EngineClient:
             raise AnswerError(path, status, body)
         return answer.meta_info.cached_tokens or 0
 
+    async def load_adapter(self, name: str, path: str) -> None:
+        body = msgspec.json.encode({"lora_name": name, "lora_path": path})
+        await self._ask("/load_lora_adapter", dict[str, Any], body)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Returns when the adapter's open requests have ended."""
+        body = msgspec.json.encode({"lora_name": name})
+        await self._ask("/unload_lora_adapter", dict[str, Any], body)
+
     async def abort(self, request_id: str) -> None:
         await self.call("/abort_request", msgspec.json.encode({"rid": request_id}))
 

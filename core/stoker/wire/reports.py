@@ -67,6 +67,19 @@ class ServerInfo(msgspec.Struct, frozen=True):
     hicache_size: float = 0  # GB; it overrides the ratio
     hicache_host_memory_mode: str | None = None
     internal_states: tuple[RankState, ...] = ()
+    enable_lora: bool | None = None
+    max_host_loras: int | None = None
+    max_device_loras: int | None = None
+    #: What those two were called before SGLang 1.0.
+    max_loaded_loras: int | None = None
+    max_loras_per_batch: int | None = None
+
+    @property
+    def adapter_slots(self) -> int:
+        """How many adapters it keeps loaded. Without such a limit, how many its GPUs hold."""
+        on_host = self.max_host_loras or self.max_loaded_loras
+        on_gpu = self.max_device_loras or self.max_loras_per_batch
+        return (on_host or on_gpu or 0) if self.enable_lora else 0
 
     @property
     def ranks(self) -> int:
@@ -82,6 +95,11 @@ class ServerInfo(msgspec.Struct, frozen=True):
         if self.ranks > 1:
             return {f"{worker}@{rank}": rank for rank in range(self.ranks)}
         return {worker: None}
+
+
+def adapters_in(cards: dict[str, dict[str, Any]], info: ServerInfo) -> dict[str, str]:
+    """The paths of the adapters in a worker's `/v1/models`, by name."""
+    return {n: str(card.get("root")) for n, card in cards.items() if n != info.served_model_name}
 
 
 class RankLoad(msgspec.Struct, frozen=True):

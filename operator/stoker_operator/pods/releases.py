@@ -90,6 +90,11 @@ class ReleaseFilter:
             return []
         return [p for p in pods if self._release in releases_of_pod(p, resources, self._installed)]
 
+    def owns(self, labels: Mapping[str, str]) -> bool:
+        """For a resource with no selector. One that names no release is the oldest one's."""
+        named = _named_release(labels, self._installed) or self._installed[0]
+        return not self._release or named == self._release
+
     def _update(self) -> None:
         installed = [name for _, name in sorted(self._operators.items.values())]
         # While its own release is being uninstalled, nothing should change hands.

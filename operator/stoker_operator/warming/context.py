@@ -1,6 +1,6 @@
 """What one engine's warming needs from outside itself."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence, Set
 from typing import Protocol
 
 from stoker.gossip import Warmed
@@ -8,6 +8,10 @@ from stoker.hot.items import Heat, Item
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming.progress import Progress
 from stoker_operator.warming.sender import ItemSender
+from stoker_operator.warming.target import Target
+
+#: Waits until an engine has loaded its adapters, and returns their names.
+AdapterWait = Callable[[Target], Awaitable[Set[str]]]
 
 
 class Listener:
@@ -25,6 +29,7 @@ class WarmingContext(Protocol):
 
     sender: ItemSender
     listener: Listener
+    wait_for_adapters: AdapterWait
 
     def replicas_of(self, model: str) -> Collection[str]:
         """The replicas that serve this model, among which its prefixes have their homes."""

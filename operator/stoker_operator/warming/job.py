@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections.abc import Set
 from contextlib import suppress
 from time import monotonic, time
 
+from stoker.hot.items import HotPrefix, Item
 from stoker.runtime.tasks import wait_for
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming.canary import Canary
@@ -38,11 +40,14 @@ class Job:
         self.target = target
         self.progress = Progress()
         self.info: ServerInfo | None = None
+        #: Set once the engine has said what it serves, or has failed to.
+        self.has_looked = asyncio.Event()
         self.declared = declared
         self._engine = engine
         self._context = context
         self._changed = asyncio.Event()
         self._is_cold = False
+        self._adapters: Set[str] = set()
 
     def want(self, declared: DeclaredItems) -> None:
         if declared is not self.declared:
@@ -55,6 +60,9 @@ class Job:
                 if await self._engine.answers():
                     self.progress.up_since = self.progress.up_since or time()
                     self.info = await self._engine.info()
+                    self.has_looked.set()
+                    if self.info.adapter_slots:
+                        self._adapters = await self._context.wait_for_adapters(self.target)
                     await self._keep_warm(self.info)
             except EngineDownError:
                 self.progress = Progress()
@@ -63,6 +71,7 @@ class Job:
                     log.warning("cannot warm %s: %s", self.target.name, error)
                 self.progress.problem = str(error)
                 await asyncio.sleep(CANARY_SECONDS / 2)
+            self.has_looked.set()
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _keep_warm(self, info: ServerInfo) -> None:
@@ -86,6 +95,8 @@ class Job:
     async def _keep_until_flushed(self, info: ServerInfo, canary: Canary) -> None:
         filler = CacheFiller(self.target, self._engine, info, canary.length, self._context)
         hot = await self._context.learned(info) if self._is_cold else ()
+        if info.adapter_slots:  # a prefix of another adapter would fail, or evict one of these
+            hot = [pair for pair in hot if _adapter_of(pair[0]) in ("", *self._adapters)]
         await filler.fill(filled_with := self.declared, hot, self.progress)
         self._is_cold, hot = False, ()
         retry_at = monotonic() + _RETRY_SECONDS
@@ -102,3 +113,7 @@ class Job:
                 with suppress(EngineUnavailableError):
                     if await canary.was_flushed():
                         return
+
+
+def _adapter_of(item: Item) -> str:
+    return item.partition.adapter if isinstance(item, HotPrefix) else ""

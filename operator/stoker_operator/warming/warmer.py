@@ -19,7 +19,7 @@ from stoker.registry.trials import Trials
 from stoker.runtime.redis import connect, disconnect
 from stoker.runtime.tasks import Tasks
 from stoker.wire.reports import ServerInfo
-from stoker_operator.warming.context import Listener
+from stoker_operator.warming.context import AdapterWait, Listener
 from stoker_operator.warming.engine import USER_AGENT, Engine
 from stoker_operator.warming.items import DeclaredItems
 from stoker_operator.warming.job import Job
@@ -29,6 +29,7 @@ from stoker_operator.warming.target import Target
 # How long one reading of the hot set is reused. Longer spares Redis, and misses newer items.
 _HOT_SECONDS = 5
 _MOST_PROVEN = 200_000
+_FIRST_LOOK_SECONDS = 6
 
 
 class Warmer(AsyncExitStack):
@@ -40,6 +41,7 @@ class Warmer(AsyncExitStack):
         redis_url: str | None,
         api_key: str | None,
         listener: Listener,
+        wait_for_adapters: AdapterWait,
     ) -> None:
         super().__init__()
         self.jobs: dict[str, Job] = {}
@@ -49,6 +51,7 @@ class Warmer(AsyncExitStack):
         self._redis = connect(redis_url) if redis_url else None
         self._api_key = api_key
         self.listener = listener
+        self.wait_for_adapters = wait_for_adapters
         self._running: dict[str, asyncio.Task[None]] = {}
         self._quiet_until = 0.0
         self._reading = asyncio.Lock()
@@ -70,6 +73,17 @@ class Warmer(AsyncExitStack):
     def remove(self, name: str) -> None:
         del self.jobs[name]
         self._running.pop(name).cancel()
+
+    def running(self) -> list[tuple[Target, ServerInfo]]:
+        """The engines that have said what they serve."""
+        return [(job.target, job.info) for job in self.jobs.values() if job.info]
+
+    async def wait_for_first_look(self) -> None:
+        """Until then, `running` lacks engines that have only not been asked yet."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_LOOK_SECONDS):
+                for job in list(self.jobs.values()):
+                    await job.has_looked.wait()
 
     def replicas_of(self, model: str) -> Collection[str]:
         return [

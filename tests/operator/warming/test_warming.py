@@ -77,7 +77,7 @@ class Warming:
 @pytest.fixture
 async def warming(bed, tmp_path):
     registry = Registry.open(None, str(tmp_path / "registry"))
-    async with Warmer(registry, None, None, Listener()) as warmer:
+    async with Warmer(registry, None, None, Listener(), wait_for_adapters=None) as warmer:
         yield Warming(registry, warmer)
     await registry.close()
 

@@ -1,0 +1,79 @@
+"""A replica's LoRA adapters, kept as SGLang keeps them. They change no answer or step's cost."""
+
+from collections.abc import Callable, Iterator, MutableSet
+from typing import Any
+
+from stoker.wire.apis import Shape
+
+#: An assumption, not a measurement: the scheduler reads the weights itself, and runs nothing else.
+LOAD_SECONDS = 0.2
+
+
+def adapter_of(shape: Shape, body: dict[str, Any], model: str) -> str:
+    """`/generate` reads no model, and Responses runs the base model whatever it is asked for."""
+    base, _, named = str(body.get("model")).rpartition(":")
+    if base != model or shape is Shape.GENERATE:
+        named = body.get("lora_path") or ""
+    return named if isinstance(named, str) and shape is not Shape.RESPONSES else ""
+
+
+class Adapters(MutableSet[str]):
+    """The names of those that are loaded. A refusal is a `ValueError` in the engine's words."""
+
+    def __init__(self, slots: int, on_load: Callable[[], object]) -> None:
+        #: Each one that was ever loaded, with its path.
+        self.paths: dict[str, str] = {}
+        #: Paths that hold no adapter.
+        self.broken: set[str] = set()
+        self._slots = slots
+        self._on_load = on_load
+        #: The least recently used first.
+        self._loaded: dict[str, None] = {}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._loaded
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaded)
+
+    def __len__(self) -> int:
+        return len(self._loaded)
+
+    def add(self, value: str) -> None:
+        self.paths.setdefault(value, f"/adapters/{value}")
+        self._loaded.pop(value, None)
+        self._loaded[value] = None
+        if 0 < self._slots < len(self):
+            self.discard(next(iter(self)))
+
+    def discard(self, value: str) -> None:
+        self._loaded.pop(value, None)
+
+    def load(self, name: str, path: str) -> None:
+        if not self._slots:
+            raise ValueError("LoRA is not enabled. Please set `--enable-lora` to enable LoRA.")
+        if name in self:
+            raise ValueError(f"Failed to load LoRA adapter {name} because it is already loaded")
+        if path in self.broken:
+            raise ValueError(f"No such file or directory: '{path}/adapter_config.json'")
+        self.paths[name] = path
+        self.add(name)
+        self._on_load()
+
+    def unload(self, name: str) -> None:
+        if name not in self:
+            raise ValueError(f"LoRA with name {name} does not exist.")
+        self.discard(name)
+
+    def use(self, name: str) -> None:
+        """One that was unloaded or evicted is loaded again."""
+        if name not in self.paths and (self._slots or self.paths):
+            raise ValueError(f"Got LoRA adapter that has never been loaded: {name}")
+        if name in self.paths:
+            if name not in self:
+                self._on_load()
+            self.add(name)
+
+    def forget(self) -> None:
+        self.paths.clear()
+        self._loaded.clear()

@@ -1,0 +1,1 @@
+"""Keeps declared LoRA adapters loaded: `plan` decides, and `keeper` observes and applies."""
