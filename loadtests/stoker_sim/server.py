@@ -19,13 +19,14 @@ from aiohttp import web
 
 from stoker.prompts.blocks import TOKEN_BYTES, unpack
 from stoker.prompts.keyer import Keyer
-from stoker.wire.apis import APIS, CHAT, COMPLETIONS, Api, Shape, answer_limit
+from stoker.wire.apis import APIS, CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE, Api, Shape, answer_limit
 from stoker_sim.adapters import Adapters, adapter_of
 from stoker_sim.answers import Answer, Choice, error_body
 from stoker_sim.generation import Faults, Generation, fault_message, filler, filler_words
 from stoker_sim.ports import free_ports
 from stoker_sim.rank import Publisher, Rank
 from stoker_sim.scheduler import Hardware
+from stoker_sim.scores import as_scores
 
 #: When a request reached the replica, by the machine's monotonic clock.
 ARRIVAL_HEADER = "x-simulated-arrival"
@@ -192,7 +193,8 @@ class SimulatedReplica:
         if self.config.stamps_arrival:
             app.on_response_prepare.append(_stamp_arrival)
         for api in APIS:
-            app.router.add_post(api.path, partial(self._infer, api))
+            if api not in (TOKENIZE, DETOKENIZE):
+                app.router.add_post(api.path, partial(self._infer, api))
         for paths, handler in (
             ("/ready" if self.config.has_ready else "", self._healthy),
             ("/health /health_generate", self._healthy),
@@ -201,6 +203,7 @@ class SimulatedReplica:
             ("/v1/models", self._models),
             ("/v1/loads", self._loads),
             ("/v1/tokenize /tokenize", self._tokenize),
+            ("/v1/detokenize /detokenize", self._detokenize),
             ("/flush_cache", self._flush),
             ("/abort_request", self._abort),
             ("/load_lora_adapter /unload_lora_adapter", self._change_adapters),
@@ -325,6 +328,9 @@ class SimulatedReplica:
         ids = unpack(self._prompts(CHAT if "messages" in body else COMPLETIONS, body)[0])
         return _json({"tokens": ids, "count": len(ids)})
 
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        return _json({"text": self._keyer.encoder.decode((await request.json())["tokens"])})
+
     async def _flush(self, request: web.Request) -> web.Response:
         if any(rank.scheduler.jobs for rank in self.ranks):
             return web.Response(status=400, text="Flush cache failed.\n")
@@ -378,7 +384,7 @@ class SimulatedReplica:
             await generation.whole(faults)
             if faults.cut_after is not None and request.transport:
                 request.transport.close()
-            return _json(answer.whole())
+            return _json(as_scores(api, body, answer.whole()))
         except (asyncio.CancelledError, ConnectionResetError):
             abandoned = faults.ignore_disconnect
             raise

@@ -126,3 +126,13 @@ async def test_it_describes_itself_and_its_work(engine, worker):
         )
 
     await until(reports_the_work)
+
+
+async def test_tokens_and_scores_are_the_engines_own(bed, real_url):
+    served = await bed.router([real_url] if real_url else await bed.replicas())
+    tokens = (await served.post({"prompt": "the world"}, "/v1/tokenize")).json["tokens"]
+    assert (await served.post({"tokens": tokens}, "/v1/detokenize")).json["text"] == "the world"
+    body = {"query": "the world", "items": [" is", " was"], "label_token_ids": tokens[:2]}
+    scored = (await served.post(body, "/v1/score")).json
+    assert [len(row) for row in scored["scores"]] == [2, 2]
+    assert served.metric("prompt_tokens_total") == scored["usage"]["prompt_tokens"] > 0

@@ -3,7 +3,7 @@ from itertools import pairwise, starmap
 
 import pytest
 
-from scripts.engines import real_engines
+from scripts.engines import VERSION, real_engines
 from stoker_bench.model import CHAT_TEMPLATE
 from tests.agent_streams import DONE, data
 from tests.router.proxy.test_continuing import (
@@ -72,13 +72,16 @@ async def test_answers_whose_replica_is_killed_midway_arrive_whole(bed, engines,
         assert read(made_cumulative(survivor) if path == GENERATE else survivor) == read(whole)
 
 
-@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/responses", "/generate"])
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", MESSAGES, RESPONSES, GENERATE])
 async def test_isolation_holds_in_the_real_cache(bed, engines, path):
     served, cached = await bed.router(engines[:1], isolate_tenants=True), []
     for tenant in "aba":
         reply = await served.post(
             request_for(path, text(1, 30), tokens=4), path, **as_tenant(tenant)
         )
+        if (path, VERSION) == (MESSAGES, "0.5.23"):  # it drops the salt there
+            assert reply.status == 403
+            return
         assert reply.status == 200
         cached.append(served.metric("cached_tokens_total"))
     assert cached[:2] == [0, 0] and cached[2] >= 29

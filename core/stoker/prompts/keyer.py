@@ -26,7 +26,7 @@ from stoker.prompts.messages_api import chat_from_messages
 from stoker.prompts.outline import outline
 from stoker.prompts.responses_api import chat_from_responses
 from stoker.prompts.template import ChatTemplate
-from stoker.wire.apis import UNSALTED, Shape
+from stoker.wire.apis import TENANT_SALT, UNSALTED, Shape
 
 #: Used when the model's own template is unknown. It keeps everything that a prefix depends on.
 PLAIN_TEMPLATE = (
@@ -87,6 +87,8 @@ class Keyer:
     def prompts(self, shape: Shape, body: dict[str, Any]) -> list[Prompt]:
         """The request's prompt, or each prompt of its batch."""
         if shape in _RAW_PROMPT_FIELDS:
+            if shape is Shape.EMBEDDING and "input" not in body:
+                return _query_and_texts(body)
             raw = body.get("input_ids") or body[_RAW_PROMPT_FIELDS[shape]]
             batch = raw if isinstance(raw, list) and not isinstance(raw[0], int) else [raw]
             if shape is not Shape.GENERATE or _MEDIA_FIELDS.isdisjoint(body):
@@ -236,9 +238,18 @@ class Keyer:
 def partition_of(shape: Shape, body: dict[str, Any], adapter: str) -> Partition:
     if shape is not Shape.MESSAGES:
         adapter = adapter or _first(body.get("lora_path"))
+    salt = _first(body.get("cache_salt"))
     if shape in UNSALTED:
-        return Partition(adapter)
-    return Partition(adapter, _first(body.get("cache_salt")), _first(body.get("extra_key")))
+        # Whatever the engine drops, the router must not mix an isolated tenant with the others.
+        return Partition(adapter, salt if salt.startswith(TENANT_SALT) else "")
+    return Partition(adapter, salt, _first(body.get("extra_key")))
+
+
+def _query_and_texts(body: dict[str, Any]) -> list[Prompt]:
+    """For rerank and score. The engine joins the query to each text; here it counts once."""
+    query, texts = body["query"], body.get("documents") or body["items"]
+    first, *others = [texts] if isinstance(texts, str) else texts
+    return [first + query if body.get("item_first") else query + first, *others]
 
 
 def _flattened(value: Any) -> list[Any]:

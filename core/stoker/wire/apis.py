@@ -18,11 +18,14 @@ class Shape(StrEnum):
     RESPONSES = "responses"
     MESSAGES = "messages"
     GENERATE = "generate"
+    #: Also the routes that give scores. The model reads, and writes nothing.
     EMBEDDING = "embedding"
 
 
 #: SGLang 0.5.23 drops `cache_salt` and `extra_key` from these. 1.0.1 takes a salt on Messages.
 UNSALTED = (Shape.MESSAGES, Shape.EMBEDDING)
+#: How an isolated tenant's salt begins.
+TENANT_SALT = "stoker-tenant:"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,10 @@ class Api:
     def takes_salt(self) -> bool:
         return self.shape not in UNSALTED
 
+    @property
+    def can_stream(self) -> bool:
+        return self.computes and self.shape is not Shape.EMBEDDING
+
 
 CHAT = Api("/v1/chat/completions", Shape.CHAT)
 COMPLETIONS = Api("/v1/completions", Shape.COMPLETION)
@@ -48,7 +55,15 @@ MESSAGES = Api("/v1/messages", Shape.MESSAGES, id_field=None)
 COUNT_TOKENS = Api("/v1/messages/count_tokens", Shape.MESSAGES, id_field=None, computes=False)
 GENERATE = Api("/generate", Shape.GENERATE)
 EMBEDDINGS = Api("/v1/embeddings", Shape.EMBEDDING)
-APIS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, GENERATE, EMBEDDINGS)
+RERANK = Api("/v1/rerank", Shape.EMBEDDING, id_field=None)
+SCORE = Api("/v1/score", Shape.EMBEDDING)
+CLASSIFY = Api("/v1/classify", Shape.EMBEDDING)
+TOKENIZE = Api("/v1/tokenize", Shape.COMPLETION, id_field=None, computes=False)
+DETOKENIZE = Api("/v1/detokenize", Shape.COMPLETION, id_field=None, computes=False)
+APIS = (
+    CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, GENERATE, EMBEDDINGS,
+    RERANK, SCORE, CLASSIFY, TOKENIZE, DETOKENIZE,
+)  # fmt: skip
 _MAX_SEQUENCES = 4096
 _PROMPT_FIELDS = {
     "prompt": COMPLETIONS,

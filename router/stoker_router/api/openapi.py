@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 
 from stoker.schemas.modes import Kind, Mode
-from stoker.wire.apis import APIS, COUNT_TOKENS, EMBEDDINGS
+from stoker.wire.apis import APIS
 from stoker_router.structured.models import ErrorResponse, StructuredRequest, StructuredResponse
 
 
@@ -68,10 +68,7 @@ def document() -> dict[str, Any]:
             "/v1/schemas/{name}/{version}": _get(
                 "One version, by number, by digest or as `latest`", SchemaVersion, "name", "version"
             ),
-            **{
-                api.path: _post(relayed, streams=api not in (COUNT_TOKENS, EMBEDDINGS))
-                for api in APIS
-            },
+            **{api.path: _post(relayed, streams=api.can_stream) for api in APIS},
             "/v1/models": _get("The models that are served"),
             "/health/stream": {
                 "get": _operation(

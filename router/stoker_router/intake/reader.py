@@ -44,7 +44,7 @@ class Intake:
             edits["model"] = served
         if edits:
             body.change(edits)
-        if is_true(fields.get("stream")) and api.computes and api.shape is not Shape.EMBEDDING:
+        if is_true(fields.get("stream")) and api.can_stream:
             client.expect_stream(api.shape, call.routing_headers)
         await self._keying.attach(call, body)
         return call
@@ -66,7 +66,10 @@ class Intake:
         if self._settings.keys_file or self._settings.isolate_tenants:
             rules.refuse_internal_fields(fields)
         if call.tenant.is_isolated or "cache_salt" in fields:
-            edits |= rules.salt_edits(call.tenant, call.api, fields)
+            edits |= rules.salt_edits(call.tenant, fields)
+        if call.tenant.is_isolated and not call.api.takes_salt:
+            for endpoint in call.model.endpoints.values():
+                rules.require_isolation(call.api, endpoint.info)
         return edits
 
     def _call(self, api: Api, model: Model, tenant: Tenant, request: Request, path: str) -> Call:

@@ -39,6 +39,8 @@ def headers_and_body(
     if call.body is None:
         return headers, b""
     api, fields, info = call.api, call.body.fields, endpoint.info
+    if call.tenant.is_isolated:  # this replica may have joined since the request was let in
+        rules.require_isolation(api, info)
     edits: dict[str, Any] = {}
     if api.computes and (info.enable_priority_scheduling or fields.get("priority") is not None):
         edits |= rules.priority_edits(call.tenant, api, fields, info)

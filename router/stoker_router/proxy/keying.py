@@ -100,6 +100,8 @@ def _largest_context(call: Call) -> int:
 
 def _is_big_batch(fields: dict[str, Any]) -> bool:
     batch = fields.get("prompt") or fields.get("text") or fields.get("input")
+    if "query" in fields:
+        batch = batch or fields.get("documents") or fields.get("items")
     return type(batch) is list and len(batch) > _INLINE_BATCH and type(batch[0]) is str
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from stoker.wire.apis import Api, Shape
+from stoker.prompts.dialect import Release, version_number
+from stoker.wire.apis import TENANT_SALT, Api, Shape
 from stoker.wire.reports import ServerInfo
 from stoker_router.http.errors import RouterError
 from stoker_router.tenancy.tenant import Tenant
 
-_OWN_SALTS = "stoker-tenant:"
 # The engine's own parts send these. They name another request's image, adapter or cache.
 _INTERNAL_FIELDS = ("mm_hashes", "mm_content_hashes", "lora_id", "kv_hints", "http_worker_ipc")
 _RESPONSE_ID = re.compile(r"resp_([0-9a-f]{12})([0-9a-f]{32})")
@@ -20,20 +20,30 @@ _RESPONSE_ID = re.compile(r"resp_([0-9a-f]{12})([0-9a-f]{32})")
 _OWNED = "000001"
 
 
-def salt_edits(tenant: Tenant, api: Api, fields: dict[str, Any]) -> dict[str, Any]:
+def salt_edits(tenant: Tenant, fields: dict[str, Any]) -> dict[str, Any]:
     given = fields.get("cache_salt")
     if not tenant.is_isolated:
-        if given and _OWN_SALTS in str(given):
-            raise RouterError(400, "invalid_cache_salt", f"{_OWN_SALTS} is the router's own")
+        if given and TENANT_SALT in str(given):
+            raise RouterError(400, "invalid_cache_salt", f"{TENANT_SALT} is the router's own")
         return {}
-    if not api.takes_salt:
-        problem = f"this tenant's cache is isolated, and SGLang cannot do that on {api.path}"
-        raise RouterError(403, "isolation_unsupported", problem)
     salts = given if isinstance(given, list) else [given]
     if not salts or not all(isinstance(salt, str | None) for salt in salts):
         raise RouterError(400, "invalid_cache_salt", "`cache_salt` must be a string")
-    salts = [f"{_OWN_SALTS}{_signed(tenant, 'cache')[:32]}:{salt or ''}" for salt in salts]
+    salts = [f"{TENANT_SALT}{_signed(tenant, 'cache')[:32]}:{salt or ''}" for salt in salts]
     return {"cache_salt": salts if isinstance(given, list) else salts[0]}
+
+
+def require_isolation(api: Api, engine: ServerInfo) -> None:
+    """Raises unless this engine takes a salt on the route, or keeps no cache to share."""
+    if api.takes_salt or not api.computes or engine.disable_radix_cache:
+        return
+    needed = "--disable-radix-cache"
+    if api.shape is Shape.MESSAGES:
+        if (version_number(engine.version) or ()) >= Release.V1_0_1.value:
+            return
+        needed = f"version {Release.V1_0_1}, or {needed}"
+    problem = f"this tenant's cache is isolated; on {api.path}, SGLang needs {needed} for that"
+    raise RouterError(403, "isolation_unsupported", problem)
 
 
 def priority_edits(
