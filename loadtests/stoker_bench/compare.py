@@ -67,7 +67,7 @@ class Entry:
 
 def compare(plan: Plan, jobs: int, on_step: Callable[[str], object]) -> list[Entry]:
     """Each repeat has a seed of its own. After the first, only a peer's best settings go on."""
-    for family in PEERS.keys() & plan.families:
+    for family in set(PEERS) & set(plan.families):
         install_peer(family)
     contenders = [contender for contender in CONTENDERS if contender.family in plan.families]
     entries: list[Entry] = []

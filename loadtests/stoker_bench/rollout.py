@@ -21,7 +21,7 @@ from stoker_bench.fleet import replica_config
 from stoker_bench.model import MODEL
 from stoker_bench.replay import client_session, send
 from stoker_bench.results import Outcome, percentile
-from stoker_bench.routers import PEERS, Contender, RunningRouter, start_routers
+from stoker_bench.routers import HTTP_PEERS, Contender, RunningRouter, start_routers
 from stoker_bench.scenario import Setup, load_keyer, load_words
 from stoker_bench.tables import Table
 from stoker_bench.workloads.base import Request, Span, Words
@@ -31,7 +31,7 @@ from stoker_sim.server import SimulatedReplica
 CONTENDERS = {
     "stoker": Contender("stoker"),
     "no-handoff": Contender("stoker", flags="--disable-handoff"),
-    **{peer: Contender(peer, flags="--policy cache_aware") for peer in PEERS},
+    **{peer: Contender(peer, flags="--policy cache_aware") for peer in HTTP_PEERS},
 }
 _COLUMNS = (
     "router", "routers", "histories lost for each conversation", "p95 ms before", "p95 ms during",

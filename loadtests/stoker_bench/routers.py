@@ -1,5 +1,6 @@
 """The routers that benchmarks compare, each as real processes."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,16 +9,18 @@ from pathlib import Path
 import orjson
 
 from stoker.scheduling.placement import Policy
+from stoker_bench.dynamo.frontends import TWO_TIER_POLICY, install_dynamo, start_frontends
 from stoker_bench.environments import install
 from stoker_bench.processes import STOKER, Process, fetch
 from stoker_bench.redis_server import RedisServer
 from stoker_sim.ports import free_ports
 
-#: The peers' versions, and the modules that start them.
-PEERS = {
+#: The peers that take SGLang's URLs: their versions, and the modules that start them.
+HTTP_PEERS = {
     "smg": ("1.13.0", "smg.launch_router"),
     "sglang-router": ("0.3.2", "sglang_router.launch_router"),
 }
+PEERS = (*HTTP_PEERS, "dynamo")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +45,11 @@ _STICKY = (
     "--disable-worker-overload-protection --balance-rel-threshold 3 "
     "--prefix-hash-load-factor 3 --prefix-hash-balance-abs-threshold 64"
 )
-# Neither peer can follow SGLang's ZMQ events in front of HTTP workers. smg reads `/v1/loads`,
-# which it is told to do as often as it can.
+_BY_PREFILL = "--router-prefill-load-scale=64 --router-kv-overlap-score-credit=1.5"
+_PREDICTING = "--router-predicted-ttl-secs=5"
+_TWO_TIER = f"--router-policy-config {shlex.quote(str(TWO_TIER_POLICY))} {_PREDICTING}"
+# Of the peers, only Dynamo can follow SGLang's ZMQ events here. smg reads `/v1/loads`, which it is
+# told to do as often as it can.
 CONTENDERS = (
     Contender("stoker"),
     Contender("stoker+events", kv_events=True),
@@ -54,6 +60,10 @@ CONTENDERS = (
     Contender("smg", "least_load", "--policy least_load"),
     Contender("sglang-router", "cache_aware", "--policy cache_aware"),
     Contender("sglang-router", "cache_aware, tight", f"--policy cache_aware {_TIGHT}"),
+    Contender("dynamo", "by prefill", _BY_PREFILL, kv_events=True),
+    Contender("dynamo", "by prefill, predicting", f"{_BY_PREFILL} {_PREDICTING}", kv_events=True),
+    Contender("dynamo", "two-tier", _TWO_TIER, kv_events=True),
+    Contender("dynamo", "defaults", kv_events=True),
     Contender("round_robin", policy=Policy.ROUND_ROBIN),
     Contender("least_load", policy=Policy.LEAST_LOAD),
 )
@@ -61,7 +71,7 @@ FAMILIES = tuple(dict.fromkeys(contender.family for contender in CONTENDERS))
 
 
 def install_peer(family: str) -> Path:
-    return install(family, PEERS[family][0])
+    return install(family, HTTP_PEERS[family][0]) if family in HTTP_PEERS else install_dynamo()
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +87,10 @@ class RunningRouter:
 def start_routers(
     contender: Contender, workers: Sequence[str], count: int = 1
 ) -> Iterator[list[RunningRouter]]:
+    if contender.family == "dynamo":
+        with start_frontends(shlex.split(contender.flags), workers, count) as frontends:
+            yield [RunningRouter(url, url, process) for url, process in frontends]
+        return
     with ExitStack() as stack:
         command = [*_command(contender), "--host", "127.0.0.1", "--worker-urls", *workers]
         shares = count > 1 and not contender.is_peer and contender.policy is Policy.PREFIX
@@ -101,7 +115,7 @@ def _command(contender: Contender) -> list[str]:
         plain = [] if contender.policy is Policy.PREFIX else ["--disable-queue"]
         plain += [] if contender.pacing else ["--disable-pacing"]
         return [*STOKER, "router", "--policy", contender.policy, *plain, *contender.flags.split()]
-    _, module = PEERS[contender.family]
+    _, module = HTTP_PEERS[contender.family]
     common = "--log-level warn --prometheus-host 127.0.0.1 --worker-startup-check-interval 1"
     if contender.family == "smg":
         common += " --load-monitor-interval 1"

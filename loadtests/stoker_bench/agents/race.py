@@ -65,7 +65,7 @@ def measure(run: Run) -> Finish:
 
 
 def race(runs: Sequence[Run], jobs: int, on_step: Callable[[str], object]) -> list[Finish]:
-    for family in PEERS.keys() & {run.contender.family for run in runs}:
+    for family in set(PEERS) & {run.contender.family for run in runs}:
         install_peer(family)
     finishes = []
     pool = ProcessPoolExecutor(jobs, get_context("spawn"), partial(tokenizers.set_max_threads, 1))
