@@ -4,8 +4,9 @@ import asyncio
 from contextlib import AsyncExitStack
 from functools import partial
 from time import monotonic
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+from stoker.errors import StokerError
 from stoker.hot.store import HotStore
 from stoker.ledger.store import LedgerStore
 from stoker.prompts.keyer import Keyer
@@ -48,6 +49,9 @@ from stoker_router.settings import Settings
 from stoker_router.structured.endpoint import Structured
 from stoker_router.tenancy.tenants import Tenants
 
+if TYPE_CHECKING:
+    from stoker_router.picker.server import PickerServer
+
 
 class Router:
     """The whole router. Making one blocks while tokenizers load; entering it starts to serve."""
@@ -60,7 +64,7 @@ class Router:
         keyers = Keyers(settings.tokenizer_path, settings.chat_template)
         self.fleet = Fleet(settings, scheduler, self.metrics, keyers)
         self._declarations = Declarations(settings, self.fleet, self.metrics)
-        self.port = self.admin_port = 0
+        self.port = self.admin_port = self.picker_port = 0
         self._redis = connect(settings.redis_url) if settings.redis_url else None
         self.peers = Peers(self._redis, scheduler, self.fleet, tenants) if self._redis else None
         self._keying = Keying()
@@ -93,7 +97,7 @@ class Router:
         hold_back = HoldBack(settings.hold_back.lower())
         streams = Streams(self._keying, dispatcher, scheduler, self.metrics, hold_back)
         intake = Intake(settings, self.fleet, self._keying)
-        self.server = ClientRoutes(
+        routes = ClientRoutes(
             settings,
             tenants,
             self.fleet,
@@ -103,7 +107,9 @@ class Router:
             self.metrics,
             registry,
             constraints,
-        ).server
+        )
+        self.server = routes.server
+        self._picker = self._make_picker(routes, dispatcher)
         self._admin = Admin(
             settings,
             self.metrics,
@@ -148,6 +154,9 @@ class Router:
                 await self._discover_pods(parts)
             await self._open_admin_port(parts)
             await self._open_client_port(parts)
+            if self._picker:
+                self.picker_port = await self._picker.start()
+                parts.push_async_callback(self._picker.stop)
             self._parts = parts.pop_all()
         return self
 
@@ -160,6 +169,8 @@ class Router:
         await asyncio.sleep(delay)
         self._listener.close()
         deadline = monotonic() + self.settings.shutdown_grace_period_secs
+        if self._picker:
+            await self._picker.stop(self.settings.shutdown_grace_period_secs)
         while self.server.is_busy and monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
@@ -177,6 +188,19 @@ class Router:
     def _is_ready(self) -> bool:
         has_looked = self.fleet.discovered.is_set() and self.registry.copy.settled.is_set()
         return has_looked and not self.server.draining
+
+    def _make_picker(self, routes: ClientRoutes, dispatcher: Dispatcher) -> "PickerServer | None":
+        if self.settings.picker_port is None:
+            return None
+        try:
+            from stoker_router.picker.requests import PickerRequests
+            from stoker_router.picker.server import PickerServer
+        except ImportError:
+            raise StokerError(
+                "--picker-port needs the extra: pip install '.[picker]' in Stoker's folder"
+            ) from None
+        requests = PickerRequests(routes, self.fleet, dispatcher, self.settings.retry_max_retries)
+        return PickerServer(self.settings, requests, self._is_ready)
 
     async def _discover_pods(self, parts: AsyncExitStack) -> None:
         # The client takes 20 MiB, which a router outside Kubernetes is spared.

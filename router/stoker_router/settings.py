@@ -11,6 +11,8 @@ from stoker.scheduling.scheduler import Options
 from stoker.schemas.text import MAX_BYTES
 from stoker.wire.holdback import HoldBack
 
+_IP_AND_PORT = re.compile(r"http://([\d.]+|\[[\da-f:.]+\]):\d+/?")
+
 
 @dataclass(frozen=True, slots=True)
 class Settings:
@@ -20,6 +22,10 @@ class Settings:
     port: int = flag(30000, "client port", "PORT", most=65535)
     prometheus_port: int = flag(29000, "admin port: metrics and probes", "PORT", most=65535)
     prometheus_host: str | None = flag(None, "another address for the admin port", "HOST")
+    picker_port: int | None = flag(
+        None, "also be a gateway's endpoint picker, over gRPC; needs the extra", "PORT", most=65535
+    )
+    picker_tls_dir: str | None = flag(None, "holds that port's tls.crt and tls.key", "DIR")
     worker_urls: tuple[str, ...] = flag((), "the SGLang servers; /workers adds more", "URL")
     service_discovery: bool = flag(False, "find the servers among Kubernetes pods", "")
     selector: tuple[str, ...] = flag((), "the pods' labels", "KEY=VALUE")
@@ -167,6 +173,11 @@ class Settings:
             raise StokerError("--learn needs --redis-url, where what is learned is kept")
         for url in self.worker_urls:
             check_worker_url(url)
+            if self.picker_port is not None and not _IP_AND_PORT.fullmatch(url.strip()):
+                problem = f"a gateway reaches workers as http://IP:PORT, which {url!r} is not"
+                raise StokerError(f"--picker-port: {problem}")
+        if self.picker_tls_dir and self.picker_port is None:
+            raise StokerError("--picker-tls-dir needs --picker-port")
         if self.hold_back.lower() not in list(HoldBack):
             raise StokerError(f"--hold-back takes {', '.join(HoldBack)}, not {self.hold_back!r}")
         check_logging(self.log_level, self.log_format)

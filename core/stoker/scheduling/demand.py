@@ -37,6 +37,8 @@ class Demand:
     context_tokens: int = 0
     #: The only replica that can answer, such as the one that stores a response.
     pinned: str | None = None
+    #: The only replicas that it may go to, if a gateway has limited them.
+    allowed: Collection[str] | None = None
     #: Replicas that it must not go to, and those that it goes to only if no other is left.
     excluded: Collection[str] = ()
     last_resort: Collection[str] = ()

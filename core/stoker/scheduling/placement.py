@@ -59,10 +59,13 @@ class Choice:
 def eligible_replicas(pool: Pool, demand: Demand) -> int:
     """The replicas that could be given this request now, as bits."""
     if demand.pinned:  # what only it can answer is worth a try even when it is out of service
-        return _bits_of(pool, [demand.pinned])
+        is_allowed = demand.allowed is None or demand.pinned in demand.allowed
+        return _bits_of(pool, [demand.pinned]) if is_allowed else 0
     bits, groups = pool.serving_bits, pool.bits_by_capabilities
     if len(groups) > 1:  # among equals, no filter has anything to choose
         bits &= sum(groups[capabilities] for capabilities in capable(demand, list(groups)))
+    if demand.allowed is not None:
+        bits &= _bits_of(pool, demand.allowed)
     if demand.excluded:
         bits &= ~_bits_of(pool, demand.excluded)
     if demand.last_resort:

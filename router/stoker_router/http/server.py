@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from random import getrandbits
 from time import monotonic
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import httptools
 
@@ -42,7 +42,7 @@ _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s i
 class Request:
     """One HTTP request. Its body is there by the time that its handler runs."""
 
-    __slots__ = ("arrived", "body", "client", "headers", "id", "method", "path", "query")
+    __slots__ = ("arrived", "body", "client", "forward", "headers", "id", "method", "path", "query")
 
     def __init__(self, client: "Client", method: bytes, url: bytes, headers: dict[bytes, bytes]):
         self.client = client
@@ -59,6 +59,8 @@ class Request:
         self.id = given if given and _is_plain_id(given) else b"req_%024x" % getrandbits(96)
         self.body = b""
         self.arrived = monotonic()
+        #: Takes its `Call`, if a gateway sends that to the replica and the router does not.
+        self.forward: Callable[[Any], Awaitable[Response | None]] | None = None
 
 
 #: Returns None when it has streamed its answer through `request.client`.
@@ -326,7 +328,15 @@ class Client(asyncio.Protocol):
         if self._received > self._server.max_body_bytes:
             raise self._body_too_large()
 
-    def _hold_unpacked(self, size: int) -> None:
+    async def unpack(self, request: Request) -> None:
+        """Decompress a whole body, and take the memory to parse it."""
+        if (encoding := request.headers.get(b"content-encoding")) and request.method == b"POST":
+            request.body = await decompressed(request.body, encoding, self.hold_body)
+        if len(request.body) > LARGE_BODY_BYTES:
+            self.allowance.hold_request(await asyncio.to_thread(memory_to_parse, request.body))
+
+    def hold_body(self, size: int) -> None:
+        """Raises `RouterError` if a body may not grow to this size."""
         if size > self._server.max_body_bytes:
             raise self._body_too_large()
         self.allowance.hold_request(max(BODY_COPIES * size, self.allowance.request))
@@ -339,19 +349,13 @@ class Client(asyncio.Protocol):
 
     async def _answer(self, request: Request, handler: Handler) -> None:
         try:
-            if (encoding := request.headers.get(b"content-encoding")) and request.method == b"POST":
-                request.body = await decompressed(request.body, encoding, self._hold_unpacked)
-            if len(request.body) > LARGE_BODY_BYTES:
-                self.allowance.hold_request(await asyncio.to_thread(memory_to_parse, request.body))
+            if len(request.body) > LARGE_BODY_BYTES or b"content-encoding" in request.headers:
+                await self.unpack(request)
             response = await handler(request)
         except RouterError as error:
             response = self._fail(request, error)
         except Exception as error:
-            # The exception's own text may quote the request.
-            quiet = type(error), Exception(type(error).__name__), error.__traceback__
-            log.error("a request failed inside the router", exc_info=quiet)
-            failure = RouterError(500, "internal_error", "the router failed; see its log")
-            response = self._fail(request, failure)
+            response = self._fail(request, internal_error(error))
         finally:
             self.task = self.source = self._expected = None
             if self.transport.is_closing():
@@ -418,6 +422,13 @@ class Client(asyncio.Protocol):
     def _write(self, data: bytes) -> None:
         if not self.transport.is_closing():
             self.transport.write(data)
+
+
+def internal_error(error: Exception) -> RouterError:
+    """Log a fault of the router's own, without its text, which may quote the request."""
+    quiet = type(error), Exception(type(error).__name__), error.__traceback__
+    log.error("a request failed inside the router", exc_info=quiet)
+    return RouterError(500, "internal_error", "the router failed; see its log")
 
 
 def _head_too_large() -> RouterError:

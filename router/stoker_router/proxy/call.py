@@ -56,6 +56,8 @@ class Call:
     has_fallen_back: bool = False
     #: The one replica that can answer.
     pinned: str | None = None
+    #: As in `Demand`.
+    allowed: Collection[str] | None = None
     constraint: Constraint | None = None
     #: Whether it asks for the rest of an answer whose beginning the client has.
     is_continuation: bool = False
@@ -127,6 +129,7 @@ class Call:
             adapter=adapter if isinstance(adapter, str) else "",
             context_tokens=longest_prompt + (self.answer_limit or 0),
             pinned=self.pinned,
+            allowed=self.allowed,
             excluded=excluded,
             last_resort=last_resort,
             may_wait=is_first_try and self.api.computes,

@@ -1,5 +1,7 @@
 """Get a lease for a call, send it, and try other replicas when that fails."""
 
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Protocol
@@ -49,15 +51,21 @@ class Dispatcher:
         self._listener = listener
         self._detours = detours
 
-    async def open(self, call: Call) -> Attempt:
-        """The attempt that the client will get, at its first output or its end. `close` it."""
+    async def open(
+        self, call: Call, send: Callable[[Attempt], Awaitable[Attempt]] | None = None
+    ) -> Attempt:
+        """The attempt that the client will get, at its first output or its end. `close` it.
+
+        `send` takes the place of the router's own tries. It must `confirm` an answer.
+        """
+        send = send or self._send_with_retries
         call.model.demand.was_asked = True
         if not call.model.pool.serving:
             await self._detours.wait_for_replica(call)
         if call.grammar is None:
-            return await self._send_with_retries(await self._first_attempt(call))
+            return await send(await self._first_attempt(call))
         async with self._grammars.trial(call.grammar):
-            return await self._send_with_retries(await self._first_attempt(call))
+            return await send(await self._first_attempt(call))
 
     async def resume(self, failed: Attempt, rest: Call) -> Attempt | None:
         """Like `open`, for the rest of a stream. It has had its turn, so it does not queue."""
@@ -67,6 +75,13 @@ class Dispatcher:
             return None
         following = await self._next_attempt(failed, rest)
         return following and await self._send_with_retries(following)
+
+    async def rebook(self, attempt: Attempt, replica: str) -> Attempt | None:
+        """Its like on the replica that a gateway has sent it to, unless that is out of service."""
+        call = attempt.call
+        demand = replace(call.demand(False, (), ()), allowed=[replica])
+        result = await self._scheduler.acquire(demand, call.tenant.metrics)
+        return Attempt(call, result, attempt.history) if isinstance(result, Lease) else None
 
     def close(self, attempt: Attempt, retried: bool = False) -> None:
         """End an attempt, settle its tenant's charge, and tell those who wait or watch."""
@@ -141,11 +156,10 @@ class Dispatcher:
         call = attempt.call
         try:
             while True:
-                if self._peers:
-                    self._peers.load_changed()
+                self.announce_load()
                 await attempt.send()
                 if attempt.exchange.is_answered and not attempt.exchange.failed_before_output:
-                    self._confirm(attempt)
+                    self.confirm(attempt)
                     return attempt
                 if not await self._may_retry(attempt):
                     return attempt
@@ -156,7 +170,8 @@ class Dispatcher:
             self.close(attempt)
             raise
 
-    def _confirm(self, attempt: Attempt) -> None:
+    def confirm(self, attempt: Attempt) -> None:
+        """Its replica has begun to answer."""
         call, lease = attempt.call, attempt.lease
         lease.confirm(monotonic())
         if call.grammar:
@@ -177,7 +192,11 @@ class Dispatcher:
             may_retry = await self._grammars.judge_failure(call.grammar, failed, may_retry)
         return may_retry and not call.pinned and await self._retries.count_failure(failed)
 
-    def _load_changed(self) -> None:
+    def announce_load(self) -> None:
+        """Tell the other routers, as an attempt goes out."""
         if self._peers:
             self._peers.load_changed()
+
+    def _load_changed(self) -> None:
+        self.announce_load()
         self._scheduler.poll()

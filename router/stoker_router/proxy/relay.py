@@ -16,6 +16,8 @@ class Relay:
         self._streams = streams
 
     async def answer(self, request: Request, call: Call) -> Response | None:
+        if request.forward:
+            return await request.forward(call)
         attempt = await self._dispatcher.open(call)
         try:
             exchange = attempt.exchange
