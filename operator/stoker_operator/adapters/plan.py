@@ -135,10 +135,11 @@ class _Draft:
         rank = _FIRST if copy == 1 else _MINIMUM if copy <= adapter.min_replicas else _TRAFFIC
         return _Worth(rank, self._traffic.get(adapter.name, 0) / copy)
 
-    def _burden(self, engine: EngineState) -> tuple[float, int]:
-        names = self._loaded[engine.name]
-        shares = (self._traffic.get(n, 0) / (len(self._holders.get(n, ())) or 1) for n in names)
-        return sum(shares), len(names)
+    def _burden(self, engine: EngineState) -> tuple[float, int, int]:
+        """Its traffic, then its adapters that have no other copy, which can never make room."""
+        copies = {n: len(self._holders.get(n, ())) or 1 for n in self._loaded[engine.name]}
+        traffic = sum(self._traffic.get(name, 0) / count for name, count in copies.items())
+        return traffic, list(copies.values()).count(1), len(copies)
 
     def _spare_copies(
         self, engines: Sequence[EngineState]

@@ -38,8 +38,9 @@ def after(steps, fleet):
 
 
 def copies(declared, fleet, traffic={}, retired=frozenset()):  # noqa: B006
-    placed = after(plan_adapters(declared, fleet, traffic, retired), fleet)
-    return Counter(name for engine in placed for name in engine.loaded)
+    for _ in range(3):  # a copy that one round makes lets the next free a slot
+        fleet = after(plan_adapters(declared, fleet, traffic, retired), fleet)
+    return Counter(name for engine in fleet for name in engine.loaded)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,13 @@ def test_two_busy_adapters_are_kept_apart():
     fleet = engines("", "")
     placed = after(plan_adapters(adapters("abcd"), fleet, {"a": 9, "c": 8}), fleet)
     assert [len(engine.loaded.keys() & {"a", "c"}) for engine in placed] == [1, 1]
+
+
+def test_adapters_declared_one_by_one_leave_each_engine_a_slot_for_a_busy_one():
+    names, fleet = "abcdefghi", engines("", "", "", "", slots=3)
+    for count in range(1, len(names) + 1):
+        fleet = after(plan_adapters(adapters(names[:count]), fleet, {}), fleet)
+    assert copies(adapters(names), fleet, {"i": 9})["i"] == 4
 
 
 def test_a_retired_adapter_goes_unless_its_name_was_loaded_from_elsewhere():
