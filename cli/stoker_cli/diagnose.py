@@ -8,10 +8,10 @@ from stoker_cli.flags import Parser, lazy
 
 
 def register(add: Callable[..., Parser]) -> None:
-    about = "show a router's hit rate, the causes of its misses, its replicas and its schemas"
+    about = "show the routers' hit rate, the causes of misses, the replicas and the schemas"
     status = add("status", help=about, description=f"S{about[1:]}.")
     status.command(lazy("stoker_cli.status", "run"))
-    status.add_argument("--url", default="http://127.0.0.1:29000", help="its admin port")
+    status.add_argument("--url", default="http://127.0.0.1:29000", help="any router's admin port")
     status.add_argument("--admin-token", metavar="TOKEN", help="to see prompt text, if it is on")
     status.add_argument("--json", action="store_true", help="print JSON, errors included")
 

@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> None:
         return
     terminal = Terminal()
     if status["routers"] > 1:
-        terminal.say(f"One of {status['routers']} routers. Hit rates are of its own requests.")
+        _show_routers(terminal, status["routers"], status.get("each_router", ()))
     for model in models:
         _show_model(terminal, model)
     for worker in status["starting"]:
@@ -47,6 +47,19 @@ def run(arguments: Namespace) -> None:
         (
             [s["name"], s["version"] or "", s["requests"], s["failures"]]
             for s in registry["schemas"]
+        ),
+    )
+
+
+def _show_routers(terminal: Terminal, count: int, routers: Any) -> None:
+    terminal.say(f"{count} routers", "bold")
+    if silent := count - max(len(routers), 1):
+        terminal.say(f"! {silent} of them did not answer, and are not counted below.", "yellow")
+    terminal.table(
+        ["router", "#requests", "#waiting", "#hits", "#replicas serving"],
+        (
+            [r["name"], r["requests"], r["waiting"], _percent(r["hit_rate"]), r["replicas_serving"]]
+            for r in routers
         ),
     )
 

@@ -85,8 +85,30 @@ class DrainReport(msgspec.Struct, tag=True):
     progress: dict[str, DrainProgress]
 
 
+class StatusQuestion(msgspec.Struct, tag=True):
+    """Asks every router for its status."""
+
+    router: str
+
+
+class StatusReport(msgspec.Struct, tag=True):
+    """The answer: that router's own `/status.json`, without the text of prompts."""
+
+    router: str
+    status: bytes
+
+
 # A router ignores a message whose tag it does not know.
-Message = LoadUpdate | CatchUp | IndexSnapshot | Warmed | Copied | DrainReport
+Message = (
+    LoadUpdate
+    | CatchUp
+    | IndexSnapshot
+    | Warmed
+    | Copied
+    | DrainReport
+    | StatusQuestion
+    | StatusReport
+)
 decode = msgspec.msgpack.Decoder(Message).decode
 encode = msgspec.msgpack.encode
 

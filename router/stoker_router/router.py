@@ -1,10 +1,13 @@
 """One router: its parts put together, started and stopped."""
 
 import asyncio
+import socket
 from contextlib import AsyncExitStack
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Self
+
+from aiohttp import web
 
 from stoker.errors import StokerError
 from stoker.hot.store import HotStore
@@ -22,6 +25,8 @@ from stoker.scheduling.scheduler import Scheduler
 from stoker.wire.holdback import HoldBack
 from stoker.wire.reports import ServerInfo
 from stoker_router.admin.checkup import examine
+from stoker_router.admin.combining import Document
+from stoker_router.admin.overview import Overview
 from stoker_router.admin.routes import Admin
 from stoker_router.admin.status import status_of
 from stoker_router.admin.usage import usage_route
@@ -36,6 +41,7 @@ from stoker_router.metrics import Metrics
 from stoker_router.observe.learner import Learner
 from stoker_router.observe.meter import Meter
 from stoker_router.observe.observer import Observer
+from stoker_router.peers.channel import LocalChannel, RedisChannel, Seat
 from stoker_router.peers.peers import Peers
 from stoker_router.proxy.detours import Detours
 from stoker_router.proxy.dispatch import Dispatcher
@@ -56,8 +62,9 @@ if TYPE_CHECKING:
 class Router:
     """The whole router. Making one blocks while tokenizers load; entering it starts to serve."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, seat: Seat | None = None) -> None:
         self.settings = settings
+        self._seat = seat
         self.metrics = Metrics()
         self._tenants = tenants = Tenants(settings, self.metrics)
         self.scheduler = scheduler = Scheduler(settings.scheduling)
@@ -66,7 +73,8 @@ class Router:
         self._declarations = Declarations(settings, self.fleet, self.metrics)
         self.port = self.admin_port = self.picker_port = 0
         self._redis = connect(settings.redis_url) if settings.redis_url else None
-        self.peers = Peers(self._redis, scheduler, self.fleet, tenants) if self._redis else None
+        channel = RedisChannel(self._redis) if self._redis else seat and LocalChannel(seat)
+        self.peers = Peers(channel, scheduler, self.fleet, tenants) if channel else None
         self._keying = Keying()
         self._tasks = Tasks()
         self.registry = registry = Registry.open(
@@ -116,10 +124,11 @@ class Router:
             self._is_ready,
             registry,
             grammars,
-            self._status,
+            Overview(self._status, self.peers).status,
             self._checkup,
             self.fleet,
             self.handoff,
+            tenants,
         )
         self._admin.application.router.add_get("/usage.json", partial(usage_route, ledger))
         self.metrics.registry_up.set_function(lambda: registry.copy.problem is None)
@@ -133,8 +142,9 @@ class Router:
                 parts.push_async_callback(asyncio.to_thread, traces.close)
             parts.push_async_callback(self.fleet.stop)
             self.fleet.start()
-            if self._redis and (peers := self.peers):
+            if self._redis:
                 parts.push_async_callback(disconnect, self._redis)
+            if peers := self.peers:
                 self._tasks.supervise(peers.run)
                 self.metrics.peers.set_function(lambda: peers.count)
             parts.push_async_callback(self.registry.close)
@@ -174,9 +184,13 @@ class Router:
         while self.server.is_busy and monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
-    def _status(self, shows_text: bool) -> object:
+    def _status(self, shows_text: bool) -> Document:
         routers = 1 + (self.peers.count if self.peers else 0)
-        return status_of(self.fleet, self.registry, self.metrics, routers, shows_text)
+        name = f"{socket.gethostname()}:{self.port}"
+        name += f" process {self._seat.number + 1}" if self._seat else ""
+        return {"router": name} | status_of(
+            self.fleet, self.registry, self.metrics, routers, shows_text
+        )
 
     async def _checkup(self) -> list[Check]:
         async def keyer_for(info: ServerInfo) -> Keyer:
@@ -215,6 +229,12 @@ class Router:
         self._tasks.supervise(discovery.run)
 
     async def _open_admin_port(self, parts: AsyncExitStack) -> None:
+        if self._seat:  # the parent has the port
+            runner = web.AppRunner(self._admin.application, access_log=None, shutdown_timeout=1)
+            await runner.setup()
+            parts.push_async_callback(runner.cleanup)
+            await web.UnixSite(runner, self._seat.admin_socket).start()
+            return
         address = self.settings.admin_host, self.settings.prometheus_port
         self.admin_port = await parts.enter_async_context(
             serving(self._admin.application, *address)
@@ -225,7 +245,7 @@ class Router:
         address = self.settings.host, self.settings.port
         with binding(*address):
             self._listener = await loop.create_server(
-                self.server.new_client, *address, backlog=4096
+                self.server.new_client, *address, backlog=4096, reuse_port=bool(self._seat)
             )
         parts.push_async_callback(self.server.close)
         parts.callback(self._listener.close)

@@ -26,6 +26,7 @@ class Settings:
         None, "also be a gateway's endpoint picker, over gRPC; needs the extra", "PORT", most=65535
     )
     picker_tls_dir: str | None = flag(None, "holds that port's tls.crt and tls.key", "DIR")
+    processes: int = flag(1, "use this many cores, behind the same ports", "N", least=1, most=64)
     worker_urls: tuple[str, ...] = flag((), "the SGLang servers; /workers adds more", "URL")
     service_discovery: bool = flag(False, "find the servers among Kubernetes pods", "")
     selector: tuple[str, ...] = flag((), "the pods' labels", "KEY=VALUE")

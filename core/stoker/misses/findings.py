@@ -48,6 +48,8 @@ _BY_CAUSE = {
         "Turn on KV events, and see that the radix cache is on and all routers share a Redis.",
     ),
 }
+#: The codes of the findings that follow from counts of tokens.
+FROM_TRAFFIC = frozenset([*REMEDIES, *(code for _, code, _, _ in _BY_CAUSE.values())])
 
 
 class Finding(NamedTuple):

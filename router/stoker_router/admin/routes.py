@@ -26,7 +26,8 @@ from stoker_router.http.errors import RouterError
 from stoker_router.metrics import Metrics
 from stoker_router.proxy.grammars import Grammars
 from stoker_router.settings import Settings
-from stoker_router.tenancy.tenants import offered_keys
+from stoker_router.tenancy.ownership import authorize_change
+from stoker_router.tenancy.tenants import Tenants, offered_keys
 
 _MAX_IMPORT_BYTES = 256 * 2**20
 #: What may be read without the admin token. Every other route and method needs it.
@@ -46,15 +47,17 @@ class Admin:
         is_ready: Callable[[], bool],
         registry: Registry,
         grammars: Grammars,
-        status: Callable[[bool], object],
+        status: Callable[[bool, bool], Awaitable[object]],
         checkup: Callable[[], Awaitable[list[Check]]],
         fleet: Fleet,
         handoff: Handoff,
+        tenants: Tenants,
     ) -> None:
         self._settings = settings
         self._is_ready = is_ready
         self._registry = registry
         self._grammars = grammars
+        self._tenants = tenants
         self._status = status
         self._checkup = checkup
         self._one_checkup = asyncio.Lock()
@@ -79,7 +82,7 @@ class Admin:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             if request.method not in ("GET", "HEAD") or not _OPEN_PATHS.fullmatch(request.path):
-                self._authorize(request)
+                self._authorize_admin_or_owner(request)
             return await handler(request)
         except RouterError as error:
             status, _, body = error.response(b"")
@@ -95,7 +98,8 @@ class Admin:
             self._authorize(request)
         except RouterError:
             shows_text = False
-        return web.json_response(self._status(shows_text), headers={"cache-control": "no-store"})
+        status = await self._status(shows_text, request.query.get("only") == "own")
+        return web.json_response(status, headers={"cache-control": "no-store"})
 
     async def _checks(self, request: web.Request) -> web.Response:
         async with self._one_checkup:
@@ -131,10 +135,18 @@ class Admin:
             self._registry.check_size(len(body))
         return bytes(body)
 
+    def _authorize_admin_or_owner(self, request: web.Request) -> None:
+        try:
+            self._authorize(request)
+        except RouterError:
+            tenant = self._tenants.with_key(_keys_in(request))
+            if not (tenant and tenant.schemas and request.method in ("POST", "DELETE")):
+                raise
+            authorize_change(tenant, request.match_info.get("path", ""), self._registry)
+
     def _authorize(self, request: web.Request) -> None:
         if token := self._settings.admin_token:
-            offered = request.headers.get("authorization", "").encode(errors="replace")
-            keys = offered_keys({b"authorization": offered})
+            keys = _keys_in(request)
             if not any(compare_digest(key, token.encode()) for key in keys):
                 raise RouterError(401, "invalid_admin_token", "missing or wrong admin token")
             return
@@ -143,6 +155,11 @@ class Admin:
         if not is_local or "origin" in request.headers:
             problem = "off loopback, this needs a router that was started with --admin-token"
             raise RouterError(403, "admin_token_not_set", problem)
+
+
+def _keys_in(request: web.Request) -> list[bytes]:
+    offered = request.headers.get("authorization", "").encode(errors="replace")
+    return offered_keys({b"authorization": offered})
 
 
 def _allowing_only_itself(page: str) -> str:

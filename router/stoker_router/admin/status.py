@@ -1,4 +1,4 @@
-"""The document behind the status page and `stoker status`."""
+"""One router's part of the document behind the status page and `stoker status`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -20,8 +20,8 @@ from stoker_router.fleet.model import Model
 from stoker_router.metrics import Metrics
 
 FORMAT = 1
-_MOST_AVOIDABLE = 10
-_MOST_SCHEMAS = _MOST_TENANTS = 50
+MOST_AVOIDABLE = 10
+MOST_ROWS = 50
 
 
 def status_of(
@@ -57,13 +57,13 @@ def _model(model: Model, fleet: Fleet, shows_text: bool) -> dict[str, Any]:
         "longest_hold": round(
             max((monotonic() - each.since for each in model.pacer.held), default=0), 1
         ),
-        "hit_rate": _ratio(window.tokens.cached, total),
-        "pooled_hit_rate": _ratio(window.pooled, total),
-        "doubled_hit_rate": _ratio(window.doubled, total),
-        "hit_rates": [_ratio(each.splits[0], sum(each.splits)) for each in window.slices],
+        "hit_rate": ratio(window.tokens.cached, total),
+        "pooled_hit_rate": ratio(window.pooled, total),
+        "doubled_hit_rate": ratio(window.doubled, total),
+        "hit_rates": [ratio(each.splits[0], sum(each.splits)) for each in window.slices],
         "findings": [finding._asdict() for finding in found],
         "causes": [
-            {"cause": name, "meaning": MEANINGS[name], "tokens": n, "share": _ratio(n, total)}
+            {"cause": name, "meaning": MEANINGS[name], "tokens": n, "share": ratio(n, total)}
             for name, n in window.tokens._asdict().items()
         ],
         "breakers": [
@@ -78,7 +78,7 @@ def _model(model: Model, fleet: Fleet, shows_text: bool) -> dict[str, Any]:
                 "remedy": REMEDIES[example.cause],
                 "excerpts": example.excerpts if shows_text else None,
             }
-            for example, tenant, samples, tokens, share in window.avoidable[:_MOST_AVOIDABLE]
+            for example, tenant, samples, tokens, share in window.avoidable[:MOST_AVOIDABLE]
         ],
         "replicas": [
             _replica(model, model.endpoints[name], fleet, window)
@@ -99,6 +99,7 @@ def _tokenizer_state(model: Model) -> str:
 def _replica(model: Model, endpoint: Endpoint, fleet: Fleet, window: Window) -> dict[str, Any]:
     replica = endpoint.replica
     held, capacity = model.pool.index.fill(replica.bit)
+    prompt = sum(each.prompt[replica.name] for each in window.slices)
     cached = sum(each.cached[replica.name] for each in window.slices)
     return {
         "name": replica.name,
@@ -106,10 +107,11 @@ def _replica(model: Model, endpoint: Endpoint, fleet: Fleet, window: Window) -> 
         "state": fleet.monitors[endpoint.worker.name].state,
         "requests": replica.in_flight,
         "queued_tokens": replica.queued_tokens,
-        "hit_rate": _ratio(cached, sum(each.prompt[replica.name] for each in window.slices)),
-        "cache_fill": _ratio(held, capacity),
+        "prompt_tokens": prompt,
+        "hit_rate": ratio(cached, prompt),
+        "cache_fill": ratio(held, capacity),
         "cache_tokens": capacity,
-        "working_set": _ratio(model.pacer.tokens_on(replica), capacity),
+        "working_set": ratio(model.pacer.tokens_on(replica), capacity),
         "has_kv_events": replica.reports_evictions,
         "grammars": len(endpoint.grammars),
         "failed_grammars": len(endpoint.failed_grammars),
@@ -134,7 +136,7 @@ def _tenants(metrics: Metrics) -> list[dict[str, Any]]:
         }
         for name, of in counts.items()
     ]
-    return sorted(rows, key=lambda row: (row["waiting"], row["requests"]))[::-1][:_MOST_TENANTS]
+    return sorted(rows, key=lambda row: (row["waiting"], row["requests"]))[::-1][:MOST_ROWS]
 
 
 def _samples(metric: Collector) -> Iterator[tuple[dict[str, str], int]]:
@@ -155,11 +157,11 @@ def _registry(registry: Registry, metrics: Metrics) -> dict[str, Any]:
         "count": len(latest),
         "schemas": [
             {"name": n, "version": latest.get(n), "requests": uses[n], "failures": failures[n]}
-            for n in names[:_MOST_SCHEMAS]
+            for n in names[:MOST_ROWS]
         ],
         "quarantined": quarantined(registry),
     }
 
 
-def _ratio(part: float, whole: float) -> float | None:
+def ratio(part: float, whole: float) -> float | None:
     return round(part / whole, 4) if whole else None

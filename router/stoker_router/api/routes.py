@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qs, parse_qsl, unquote
 
 import orjson
 
@@ -26,6 +26,7 @@ from stoker_router.metrics import Metrics
 from stoker_router.proxy.relay import Relay
 from stoker_router.settings import Settings
 from stoker_router.structured.endpoint import Structured
+from stoker_router.tenancy.ownership import authorize_change
 from stoker_router.tenancy.tenant import Tenant
 from stoker_router.tenancy.tenants import Tenants
 
@@ -94,7 +95,7 @@ class ClientRoutes:
             tenant = self._tenants.identify(request.headers)
             if tenant.requests or tenant.tokens:
                 request.client.late_headers = tenant.limit_headers
-            method, route = self._fixed.get(request.path) or self._by_pattern(request.path)
+            method, route = self._fixed.get(request.path) or self._by_pattern(request, tenant)
             handler = partial(route, tenant)
             if not self._fleet.discovered.is_set():
                 handler = partial(self._after_first_contact, handler)
@@ -108,7 +109,11 @@ class ClientRoutes:
             self._metrics.rejected.labels(error.code).inc()
         return error.response(path)
 
-    def _by_pattern(self, path: bytes) -> tuple[bytes, Route]:
+    def _by_pattern(self, request: Request, tenant: Tenant) -> tuple[bytes, Route]:
+        path = request.path
+        is_change = request.method in (b"POST", b"DELETE")
+        if is_change and tenant.schemas and path.startswith(b"/v1/schemas/"):
+            return request.method, partial(self._change_schema, unquote(path[len("/v1/") :]))
         for pattern, method, handler in self._patterns:
             if match := re.fullmatch(pattern, path):
                 return method, partial(handler, *map(unquote, match.groups()))
@@ -135,6 +140,16 @@ class ClientRoutes:
     async def _schemas(self, path: str, tenant: Tenant, request: Request) -> Response:
         try:
             status, body = await answer(self._registry, "GET", path)
+        except RegistryError as error:
+            raise RouterError.of(error) from None
+        return json_response(orjson.Fragment(body), status)
+
+    async def _change_schema(self, path: str, tenant: Tenant, request: Request) -> Response:
+        authorize_change(tenant, path, self._registry)
+        query = dict(parse_qsl(request.query[1:].decode(errors="replace"), keep_blank_values=True))
+        method = request.method.decode()
+        try:
+            status, body = await answer(self._registry, method, path, query, bytes(request.body))
         except RegistryError as error:
             raise RouterError.of(error) from None
         return json_response(orjson.Fragment(body), status)

@@ -1,4 +1,4 @@
-"""Several routers decide as one would: they tell each other, through Redis, what they place.
+"""Several routers decide as one would: they tell each other what they place.
 
 No request waits on any of this. Messages are published and never stored.
 """
@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 import msgspec
-from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from stoker import gossip
@@ -24,12 +23,15 @@ from stoker.gossip import (
     LoadUpdate,
     Message,
     ReplicaId,
+    StatusQuestion,
+    StatusReport,
     Warmed,
 )
 from stoker.prompts.blocks import Key
 from stoker.runtime.tasks import wait_for
 from stoker.scheduling.scheduler import Scheduler
 from stoker_router.fleet.fleet import Fleet
+from stoker_router.peers.channel import Channel
 from stoker_router.tenancy.tenants import Tenants
 
 log = logging.getLogger(__name__)
@@ -50,23 +52,25 @@ class _Peer:
 class Peers:
     """This router's end of the channel between routers."""
 
-    def __init__(self, redis: Redis, scheduler: Scheduler, fleet: Fleet, tenants: Tenants) -> None:
+    def __init__(
+        self, channel: Channel, scheduler: Scheduler, fleet: Fleet, tenants: Tenants
+    ) -> None:
         self._scheduler = scheduler
         self._pools = scheduler.pools
         self._tenants = tenants
-        self._redis = redis
         self._fleet = fleet
         self._name = os.urandom(8).hex()
-        self._channel = gossip.channel(redis)
+        self._channel = channel
         self._peers: dict[str, _Peer] = {}
         self._unsent: list[tuple[ReplicaId, Key]] = []
         self._sent_loads: dict[ReplicaId, tuple[int, int]] = {}
         self._changed = asyncio.Event()
         self._askers: asyncio.Queue[str] = asyncio.Queue()
         self._heartbeat_due = 0.0
-        self._outbox: deque[Message] = deque(maxlen=_MOST_UNSENT)
+        self._outbox: deque[tuple[Message, str | None]] = deque(maxlen=_MOST_UNSENT)
         #: Told what other routers say of hand-offs.
         self.on_handoff: Callable[[Copied | DrainReport], None] = lambda _: None
+        self.on_status: Callable[[StatusQuestion | StatusReport], None] = lambda _: None
 
     @property
     def name(self) -> str:
@@ -81,8 +85,8 @@ class Peers:
             self._unsent.append(((model, replica), key))
         self._changed.set()
 
-    def send(self, message: Message) -> None:
-        self._outbox.append(message)
+    def send(self, message: Message, to: str | None = None) -> None:
+        self._outbox.append((message, to))
         self._changed.set()
 
     def load_changed(self) -> None:
@@ -93,11 +97,8 @@ class Peers:
         warned = False
         while True:
             try:
-                async with self._redis.pubsub(ignore_subscribe_messages=True) as listener:
-                    async with asyncio.timeout(_GONE_SECONDS):
-                        await listener.subscribe(self._channel, f"{self._channel}:{self._name}")
-                        await self._redis.ping()
-                    log.info("sharing placements through Redis")
+                async with self._channel.listening(self._name) as receive:
+                    log.info("sharing placements through %s", self._channel.name)
                     warned = False
                     self._tenants.take_spending()  # old spending would count as new
                     async with asyncio.TaskGroup() as group:
@@ -106,13 +107,15 @@ class Peers:
                         while True:
                             # Our own heartbeat comes back, so silence means a dead connection.
                             async with asyncio.timeout(_GONE_SECONDS):
-                                message = await listener.get_message(timeout=None)
+                                message = await receive()
                             if message:
-                                await self._hear(message["data"])
+                                await self._hear(message)
             except* (RedisError, OSError) as failure:
                 if not warned:
                     cause = type(failure.exceptions[0]).__name__
-                    log.warning("Redis is away (%s); routing by homes alone", cause)
+                    log.warning(
+                        "%s is away (%s); routing by homes alone", self._channel.name, cause
+                    )
                 warned = True
             for name in list(self._peers):
                 self._forget(name)
@@ -126,7 +129,7 @@ class Peers:
             await wait_for(self._changed, self._heartbeat_due - monotonic())
             await self._publish(self._update())
             while self._outbox:
-                await self._publish(self._outbox.popleft())
+                await self._publish(*self._outbox.popleft())
             await asyncio.sleep(_BATCH_SECONDS)
 
     def _update(self) -> LoadUpdate:
@@ -162,6 +165,9 @@ class Peers:
         elif isinstance(message, Copied | DrainReport):
             if message.router != self._name:
                 self.on_handoff(message)
+        elif isinstance(message, StatusQuestion | StatusReport):
+            if message.router != self._name:
+                self.on_status(message)
         elif message.router != self._name:
             is_new = message.router not in self._peers
             self._take_update(message)
@@ -214,6 +220,5 @@ class Peers:
                     pool.index.restore(replica.bit, blocks, sizes)
 
     async def _publish(self, message: Message, to: str | None = None) -> None:
-        channel = f"{self._channel}:{to}" if to else self._channel
         async with asyncio.timeout(_GONE_SECONDS):
-            await self._redis.publish(channel, gossip.encode(message))
+            await self._channel.publish(gossip.encode(message), to)

@@ -36,7 +36,10 @@ class PickerServer:
 
     async def start(self) -> int:
         """Returns the port."""
-        options = {"grpc.max_receive_message_length": _MAX_MESSAGE_BYTES, "grpc.so_reuseport": 0}
+        options = {
+            "grpc.max_receive_message_length": _MAX_MESSAGE_BYTES,
+            "grpc.so_reuseport": int(self._settings.processes > 1),
+        }
         self._server = server = grpc.aio.server(
             handlers=self._handlers(), options=list(options.items())
         )

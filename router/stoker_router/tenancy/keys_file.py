@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from yaml import MappingNode, Node, SequenceNode
 
 from stoker.errors import StokerError
+from stoker.registry.records import NAME as SCHEMA_NAME
 from stoker.runtime import yaml_text
 from stoker.runtime.files import read_text
 from stoker.runtime.settings import UNFILLED
@@ -37,6 +38,17 @@ class Entry(BaseModel):
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
     isolated: bool | None = None
+    schemas: list[str] = []
+
+    @field_validator("schemas")
+    @classmethod
+    def _are_schema_names(cls, schemas: list[str]) -> list[str]:
+        schemas = [name.strip() for name in schemas]
+        if not all(
+            name == "*" or SCHEMA_NAME.fullmatch(name.removesuffix("*")) for name in schemas
+        ):
+            raise ValueError("give a list of schemas' names, each of which may end with *")
+        return schemas
 
     @field_validator("models")
     @classmethod
@@ -106,7 +118,7 @@ def _entry(name: str, node: Node) -> tuple[Entry, list[Node]]:
     fields = _fields(node, "a tenant must be a mapping, such as {keys: [...]}")
     _check_names(fields, list(Entry.model_fields), f"tenant {name}")
     values = {field: _value(value) for field, (_, value) in fields.items()}
-    for field in ("keys", "models"):
+    for field in ("keys", "models", "schemas"):
         if isinstance(values.get(field), str) and values[field]:
             values[field] = [values[field]]
     try:

@@ -21,6 +21,8 @@ class Tenant:
     #: None allows them all.
     models: frozenset[str] | None = None
     is_isolated: bool = False
+    #: The names that it may register. One that ends with * stands for all that begin so.
+    schemas: tuple[str, ...] = ()
     requests: Bucket | None = None
     tokens: Bucket | None = None
     #: The requests and tokens that the other routers have not been told of yet.

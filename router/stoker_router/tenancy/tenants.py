@@ -58,10 +58,15 @@ class Tenants:
         keys = offered_keys(headers)
         if not self._settings.has_keys:
             return self._anonymous_tenant(sha256(keys[0]).digest()) if keys else self._keyless
+        if tenant := self.with_key(keys):
+            return tenant
+        raise RouterError(401, "invalid_api_key", "missing or wrong API key", _CHALLENGE)
+
+    def with_key(self, keys: list[bytes]) -> Tenant | None:
         for key in keys:
             if tenant := self._by_digest.get(sha256(key).digest()):
                 return tenant
-        raise RouterError(401, "invalid_api_key", "missing or wrong API key", _CHALLENGE)
+        return None
 
     def take_spending(self) -> dict[str, tuple[int, int]]:
         """Requests and tokens since the last call, for the other routers."""
@@ -118,6 +123,7 @@ class Tenants:
     def _named(self, name: str, entry: Entry) -> Tenant:
         """A tenant of the file. What it has spent is kept across a reload."""
         tenant = self._tenant(name, name, entry)
+        tenant.schemas = tuple(entry.schemas)
         old = self._limited.get(name)
         tenant.requests = _bucket(entry.requests_per_minute, old.requests if old else None)
         tenant.tokens = _bucket(entry.tokens_per_minute, old.tokens if old else None)

@@ -1,0 +1,1 @@
+"""`--processes`: several routers behind one client port and one admin port."""

@@ -1,0 +1,91 @@
+"""One status for all routers."""
+
+import asyncio
+
+import pytest
+from playwright.async_api import expect
+
+from stoker import gossip
+from stoker_cli.main import run
+from tests.router.admin.test_page import page  # noqa: F401
+from tests.router.observe.test_misses import stamped
+from tests.support import as_tenant, chat, text, until
+
+pytestmark = pytest.mark.redis
+
+
+@pytest.fixture
+async def pair(bed, redis, monkeypatch):
+    monkeypatch.setattr("stoker_router.admin.overview._FRESH_SECONDS", 0)
+    monkeypatch.setattr("stoker_router.admin.overview._PATIENCE_SECONDS", 20)
+    monkeypatch.setattr("stoker_router.observe.sampler.CPU_SHARE", 1e6)
+    replicas = await bed.replicas(2)
+    settings = {"redis_url": redis.url, "show_prompt_text": True}
+    routers = [await bed.router(replicas, **settings) for _ in range(2)]
+    await until(lambda: all(router.metric("peer_routers") == 1 for router in routers))
+    return routers
+
+
+async def test_any_router_shows_the_sums_of_what_all_their_clients_were_told(pair, capsys):
+    one, other = pair
+    replies = [await one.post(chat(text(seed, 50)), **as_tenant("a")) for seed in range(3)]
+    replies += [await other.post(chat(text("same", 400)), **as_tenant("a")) for _ in range(5)]
+
+    def hit_rate(replies):
+        prompt = sum(reply.json["usage"]["prompt_tokens"] for reply in replies)
+        return pytest.approx(sum(reply.cached for reply in replies) / prompt, abs=2e-4)
+
+    for router in pair:
+        status = (await router.admin.get("/status.json")).json
+        (model,), (tenant,) = status["models"], status["tenants"]
+        assert (model["requests"], tenant["requests"]) == (8, 8)
+        assert model["hit_rate"] == hit_rate(replies) == model["causes"][0]["share"]
+        for replica in model["replicas"]:
+            if own := [reply for reply in replies if reply.replica == replica["name"]]:
+                assert replica["hit_rate"] == hit_rate(own)
+        by_requests = {each["requests"]: each["hit_rate"] for each in status["each_router"]}
+        assert by_requests == {3: hit_rate(replies[:3]), 5: hit_rate(replies[3:])}
+    assert (await one.admin.get("/status.json?only=own")).json["models"][0]["requests"] == 3
+    assert await asyncio.to_thread(run, ["status", "--url", one.admin.url]) == 0
+    output = capsys.readouterr().out
+    assert "smol: 8 requests" in output and f":{other.router.port}" in output
+
+
+async def test_another_routers_prefix_breaker_is_shown_without_its_text(pair):
+    one, other = pair
+    for number in range(25):
+        await other.post(stamped(number))
+        await until(lambda: not other.router._observer._sampler._is_resting)
+    (here,), (there,) = [(await r.admin.get("/status.json")).json["models"] for r in pair]
+    assert here["findings"] == there["findings"] and here["findings"][0]["code"] == "timestamp"
+    assert there["breakers"][0]["excerpts"] and here["breakers"][0]["excerpts"] is None
+    for seed in range(25):
+        await one.post(chat(text(seed, 1000)))
+    (diluted,) = (await one.admin.get("/status.json")).json["models"]
+    stamp = next(each for each in diluted["breakers"] if each["cause"] == "timestamp")
+    assert 0 < stamp["share"] < here["breakers"][0]["share"] / 1.5
+
+
+async def test_a_router_that_does_not_answer_is_named_as_missing(pair, monkeypatch, capsys):
+    one, other = pair
+    monkeypatch.setattr("stoker_router.admin.overview._PATIENCE_SECONDS", 0.05)
+    other.router.peers.on_status = lambda _: None
+    assert await asyncio.to_thread(run, ["status", "--url", one.admin.url]) == 0
+    assert "1 of them did not answer" in capsys.readouterr().out
+
+
+async def test_many_readers_cost_the_other_routers_one_question(pair, monkeypatch):
+    one, other = pair
+    monkeypatch.setattr("stoker_router.admin.overview._FRESH_SECONDS", 600)
+    heard, answer = [], other.router.peers.on_status
+    other.router.peers.on_status = lambda message: (heard.append(message), answer(message))
+    await asyncio.gather(*(one.admin.get("/status.json") for _ in range(10)))
+    assert heard == [gossip.StatusQuestion(one.router.peers.name)]
+
+
+@pytest.mark.browser
+async def test_the_page_lists_each_router(pair, page):  # noqa: F811
+    await pair[1].post(chat())
+    await page.goto(pair[0].admin.url)
+    await expect(page.locator(".routers tbody tr")).to_have_count(2)
+    await expect(page.locator(".model")).to_contain_text("1 requests in the last")
