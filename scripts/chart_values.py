@@ -437,6 +437,21 @@ class HttpRoute(Model):
     """By default the listener's."""
 
 
+class InferencePool(Model):
+    """The routers as a gateway's endpoint picker."""
+
+    enabled: bool = False
+    """Whether to make the pool and its route. It needs the Inference Extension's CRDs."""
+    parent_refs: list[Fragment] = []
+    """The Gateways."""
+    hostnames: list[str] = []
+    """By default the listener's."""
+    gateways: list[Fragment] = []
+    """The gateway's pods, as NetworkPolicy peers. They may reach the picker and the engines."""
+    tls_secret: str = ""
+    """A Secret with the picker's certificate, for a gateway that connects with TLS."""
+
+
 class NetworkPolicy(Model):
     """Who may connect to the engines and Redis."""
 
@@ -519,6 +534,8 @@ class Values(Model):
     """An Ingress to the routers' client port."""
     http_route: HttpRoute = HttpRoute()
     """A Gateway API route to it."""
+    inference_pool: InferencePool = InferencePool()
+    """A route straight to the engines, with the routers choosing among them."""
     monitoring: Monitoring = Monitoring()
     """For the engines' own metrics, also set networkPolicy.engineScrapers."""
     network_policy: NetworkPolicy = NetworkPolicy()

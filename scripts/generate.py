@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts import reference, schemas
+from scripts import protobuf, reference, schemas
 from scripts.figure import first_token_chart, read_results, with_table
 from stoker_dashboards.build import dashboards
 
@@ -22,6 +22,7 @@ DASHBOARDS = "charts/stoker/files/dashboards"
 def from_code() -> dict[str, str]:
     results = read_results(ROOT / "docs/first-token.csv")
     return {
+        **protobuf.compiled(ROOT),
         "docs/reference.md": reference.page(),
         "docs/first-token.svg": first_token_chart(results),
         "docs/benchmarks.md": with_table((ROOT / "docs/benchmarks.md").read_text(), results),

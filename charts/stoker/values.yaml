@@ -484,6 +484,19 @@ httpRoute:
   # By default the listener's.
   hostnames: []
 
+# A route straight to the engines, with the routers choosing among them.
+inferencePool:
+  # Whether to make the pool and its route. It needs the Inference Extension's CRDs.
+  enabled: false
+  # The Gateways.
+  parentRefs: []
+  # By default the listener's.
+  hostnames: []
+  # The gateway's pods, as NetworkPolicy peers. They may reach the picker and the engines.
+  gateways: []
+  # A Secret with the picker's certificate, for a gateway that connects with TLS.
+  tlsSecret: ''
+
 # For the engines' own metrics, also set networkPolicy.engineScrapers.
 monitoring:
   # PodMonitors and alert rules. They need the Prometheus operator.

@@ -39,7 +39,7 @@ def register(add: Callable[..., Parser]) -> None:
         nargs="+",
         action="extend",
         metavar="NAME",
-        help="of stoker, smg and sglang-router; all if not given",
+        help="stoker, smg, sglang-router, dynamo, stoker+envoy; all but the last if not given",
     )
     overhead("--rounds", type=_COUNT, default=5, metavar="N", help="turns for each router")
     overhead(
@@ -210,8 +210,8 @@ def _compare_flags(parser: Parser) -> None:
         nargs="+",
         action="extend",
         metavar="NAME",
-        help="stoker, stoker+events, smg, sglang-router, round_robin, least_load; all but the "
-        "last if not given, and the peers only with real processes",
+        help="stoker, stoker+events, smg, sglang-router, dynamo, round_robin, least_load, "
+        "stoker+envoy; all but the last two if not given, and the peers only with real processes",
     )
     _routers_flag(parser)
     add("--repeats", type=_COUNT, default=2, metavar="N", help="runs of each, with other seeds")

@@ -20,7 +20,7 @@ from stoker_bench.overhead import CASES, measure
 from stoker_bench.registry import measure_registry
 from stoker_bench.rollout import CONTENDERS as ROLLOUT_CONTENDERS
 from stoker_bench.rollout import measure_rollout
-from stoker_bench.routers import FAMILIES, PEERS
+from stoker_bench.routers import CONTENDERS, PEERS
 from stoker_bench.scenario import WARM_UP, Setup, build
 from stoker_bench.soak import STEPS, measure_soak
 from stoker_bench.tables import Table, comparison_tables, overhead_table, print_tables
@@ -33,7 +33,7 @@ from stoker_cli.progress import progress
 
 def agents(arguments: Namespace) -> None:
     _clean_up_on_sigterm()
-    contenders = [c for c in race.CONTENDERS if not (arguments.virtual and c.is_peer)]
+    contenders = [c for c in race.CONTENDERS if not (arguments.virtual and c.needs_processes)]
     known = list(dict.fromkeys(contender.family for contender in contenders))
     usual = [name for name in ("stoker", "no-pacing", *PEERS) if name in known]
     families = _chosen(arguments.contenders or usual, known)
@@ -72,8 +72,8 @@ def _fleet_in_words(arguments: Namespace) -> str:
 
 def overhead(arguments: Namespace) -> None:
     _clean_up_on_sigterm()
-    known = ["stoker", *PEERS]
-    families = _chosen(arguments.contenders or known, known)
+    usual = ["stoker", *PEERS]
+    families = _chosen(arguments.contenders or usual, [*usual, "stoker+envoy"])
     with progress(len(CASES) * arguments.rounds * len(families)) as step:
         costs = measure(families, arguments.tokenizer_path, arguments.rounds, arguments.scale, step)
     print_tables([overhead_table(costs)])
@@ -171,10 +171,12 @@ def compare(arguments: Namespace) -> None:
 
 
 def _on_simulation(arguments: Namespace, setups: list[Setup]) -> tuple[str, list[comparison.Entry]]:
-    known = [name for name in FAMILIES if not (arguments.virtual and name in PEERS)]
+    possible = (c.family for c in CONTENDERS if not (arguments.virtual and c.needs_processes))
+    known = list(dict.fromkeys(possible))
+    usual = [name for name in known if name not in ("stoker+envoy", "least_load")]
     plan = comparison.Plan(
         setups,
-        _chosen(arguments.contenders or [name for name in known if name != "least_load"], known),
+        _chosen(arguments.contenders or usual, known),
         list(dict.fromkeys(arguments.routers or [1])),
         arguments.repeats,
         arguments.load,

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import orjson
@@ -11,6 +11,7 @@ import orjson
 from stoker.scheduling.placement import Policy
 from stoker_bench.dynamo.frontends import TWO_TIER_POLICY, install_dynamo, start_frontends
 from stoker_bench.environments import install
+from stoker_bench.envoy import start_envoy
 from stoker_bench.processes import STOKER, Process, fetch
 from stoker_bench.redis_server import RedisServer
 from stoker_sim.ports import free_ports
@@ -34,10 +35,16 @@ class Contender:
     policy: Policy = Policy.PREFIX
     kv_events: bool = False
     pacing: bool = True
+    #: Whether clients reach an Envoy, for which the router is the endpoint picker.
+    behind_envoy: bool = False
 
     @property
     def is_peer(self) -> bool:
         return self.family in PEERS
+
+    @property
+    def needs_processes(self) -> bool:
+        return self.is_peer or self.behind_envoy
 
 
 _TIGHT = "--balance-abs-threshold 8 --balance-rel-threshold 1.25"
@@ -53,6 +60,7 @@ _TWO_TIER = f"--router-policy-config {shlex.quote(str(TWO_TIER_POLICY))} {_PREDI
 CONTENDERS = (
     Contender("stoker"),
     Contender("stoker+events", kv_events=True),
+    Contender("stoker+envoy", behind_envoy=True),
     Contender("smg", "cache_aware", "--policy cache_aware"),
     Contender("smg", "cache_aware, tight", f"--policy cache_aware {_TIGHT} --overlap-decay 1"),
     Contender("smg", "cache_aware, sticky", f"--policy cache_aware {_STICKY}"),
@@ -67,7 +75,6 @@ CONTENDERS = (
     Contender("round_robin", policy=Policy.ROUND_ROBIN),
     Contender("least_load", policy=Policy.LEAST_LOAD),
 )
-FAMILIES = tuple(dict.fromkeys(contender.family for contender in CONTENDERS))
 
 
 def install_peer(family: str) -> Path:
@@ -96,16 +103,19 @@ def start_routers(
         shares = count > 1 and not contender.is_peer and contender.policy is Policy.PREFIX
         if shares:
             command += ["--redis-url", stack.enter_context(RedisServer()).url]
-        ports = free_ports(2 * count)
-        routers = []
-        for port, admin in zip(ports[::2], ports[1::2], strict=True):
-            process = Process(
-                contender.family, [*command, "--port", port, "--prometheus-port", admin]
-            )
+        ports = free_ports(3 * count)
+        routers, pickers = [], ports[2::3]
+        for port, admin, picker in zip(ports[::3], ports[1::3], pickers, strict=True):
+            own = ["--port", port, "--prometheus-port", admin]
+            own += ["--picker-port", picker] if contender.behind_envoy else []
+            process = Process(contender.family, [*command, *own])
             urls = (f"http://127.0.0.1:{number}" for number in (port, admin))
             routers.append(RunningRouter(next(urls), next(urls), stack.enter_context(process)))
         for router in routers:
             _wait_for(router, contender, len(workers), count - 1 if shares else 0)
+        if contender.behind_envoy:
+            gateways = (stack.enter_context(start_envoy(picker, workers)) for picker in pickers)
+            routers = [replace(router, url=next(gateways)) for router in routers]
         yield routers
 
 

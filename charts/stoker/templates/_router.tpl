@@ -1,6 +1,8 @@
 {{/* The routers' pod, before the user's values. */}}
 {{- define "stoker.routerBase" -}}
 {{- $router := .Values.router }}
+{{- $picker := .Values.inferencePool | default dict }}
+{{- $pickerTls := and $picker.enabled $picker.tlsSecret }}
 {{- $files := include "stoker.routerFiles" . | fromJson }}
 {{- $tokenizer := list "tokenizer*" "special_tokens_map.json" "chat_template.*" }}
 {{- $downloads := "" }}
@@ -48,6 +50,12 @@ spec:
         {{- with .Values.monitoring.otlpTracesEndpoint }}
         - {{ print "--otlp-traces-endpoint=" . | quote }}
         {{- end }}
+        {{- if $picker.enabled }}
+        - --picker-port=9002
+        {{- end }}
+        {{- if $pickerTls }}
+        - --picker-tls-dir=/picker-tls
+        {{- end }}
         {{- range $router.extraArgs }}
         - {{ quote . }}
         {{- end }}
@@ -61,9 +69,15 @@ spec:
       ports:
         - {name: http, containerPort: 30000}
         - {name: admin, containerPort: 29000}
+        {{- if $picker.enabled }}
+        - {name: picker, containerPort: 9002}
+        {{- end }}
       {{- include "stoker.adminProbes" . | nindent 6 }}
       volumeMounts:
         - {name: tmp, mountPath: /tmp}
+        {{- if $pickerTls }}
+        - {name: picker-tls, mountPath: /picker-tls, readOnly: true}
+        {{- end }}
         {{- if $router.keysSecret.name }}
         - {name: keys, mountPath: /keys, readOnly: true} # with a subPath it would never change
         {{- end }}
@@ -76,6 +90,9 @@ spec:
         {{- end }}
   volumes:
     - {name: tmp, emptyDir: {}}
+    {{- with $pickerTls }}
+    - {name: picker-tls, secret: {secretName: {{ quote . }}}}
+    {{- end }}
     {{- with $router.keysSecret.name }}
     - name: keys
       secret:

@@ -25,6 +25,11 @@ spec:
         {{- range $.Values.networkPolicy.engineScrapers }}
         - {{ toJson . }}
         {{- end }}
+        {{- if ($.Values.inferencePool).enabled }}
+        {{- range $.Values.inferencePool.gateways }}
+        - {{ toJson . }}
+        {{- end }}
+        {{- end }}
       ports:
         - port: {{ int $.Values.engines.port }}
     {{- if $pool.kvEvents }}

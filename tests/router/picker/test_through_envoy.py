@@ -55,7 +55,7 @@ async def test_every_route_streams_and_a_usage_event_comes_only_if_asked_for(beh
         body = request_for(path, tokens=5, stream=True)
         through, proxied = await gateway.post(body, path), await served.post(body, path)
         assert through.status == 200 and through.events[-1].keys() == proxied.events[-1].keys()
-    assert await is_idle(served) and served.metric("completion_tokens_total") == 50
+    assert await is_idle(served) and served.metric("tenant_tokens_total", kind="answer") == 50
     assert served.metric("first_token_seconds_count") == 10
     for wanted in (False, True):
         reply = await gateway.post(chat(stream=True, stream_options={"include_usage": wanted}))
