@@ -14,6 +14,7 @@ import pytest
 
 from scripts.generate import ROOT, find_tool
 from stoker_cli.main import build_parser
+from stoker_cli.sglang_flags import translate
 from stoker_router.fleet import models_file
 from stoker_router.tenancy.keys_file import parse
 from tests.conftest import unavailable
@@ -46,7 +47,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_every_command_flag_and_make_target_exists():
     parser, makefile = build_parser(), (ROOT / "Makefile").read_text()
     for line in commands("stoker "):
-        parser.parse_args(shlex.split(line, comments=True)[1:])
+        parser.parse_args(translate(shlex.split(line, comments=True)[1:]).words)
     everything = "".join(page.read_text() for page in PAGES)
     targets = set(re.findall(r"(?:^|`)make ([\w-]+)", everything, re.M))
     assert len(targets) > 5 and [name for name in targets if f"\n{name}:" not in makefile] == []
@@ -91,6 +92,7 @@ async def test_the_commands_and_the_code_run_against_a_deployment(bed, tmp_path,
         "http://10.0.0.1:30000": replicas[0].url,
         "http://10.0.0.2:30000": replicas[1].url,
         "localhost:30000": served.url,
+        "localhost:29000": served.admin.url,
         "https://llm.example.com": served.url,
         "Qwen/Qwen3-8B": str(tokenizer_dir),
     }
@@ -117,7 +119,7 @@ async def test_the_commands_and_the_code_run_against_a_deployment(bed, tmp_path,
             line = line.replace(place, local)
         script(invoice if line.startswith("curl") else "")
         said = await run("bash", "-c", line.replace("curl ", "curl -sS --fail-with-body "))
-        assert not line.startswith("curl") or "data" in json.loads(said)
+        assert "/v1/structured" not in line or "data" in json.loads(said)
     for page in (ROOT / "README.md", ROOT / "docs/applications.md"):
         script(invoice)
         assert "Acme" in await run(sys.executable, "-c", blocks("python", [page])[0])
