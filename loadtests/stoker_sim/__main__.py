@@ -11,6 +11,7 @@ import tokenizers
 import uvloop
 
 from stoker.prompts.loading import load_model_files
+from stoker.wire.reports import Role
 from stoker_sim.adapters import LOAD_SECONDS
 from stoker_sim.hardware import Hardware
 from stoker_sim.profiles import DEFAULT_PROFILE, PROFILES
@@ -25,6 +26,8 @@ def _flags() -> argparse.Namespace:
     parser.add_argument("--hardware", choices=PROFILES, default=DEFAULT_PROFILE)
     parser.add_argument("--enable-hierarchical-cache", action="store_true")
     parser.add_argument("--hicache-ratio", type=float, default=2.0)
+    parser.add_argument("--disaggregation-mode", type=Role, default=Role.WHOLE)
+    parser.add_argument("--disaggregation-bootstrap-port", type=int, default=8998)
     parser.add_argument("--dp-size", type=int, default=1)
     parser.add_argument("--max-running-requests", type=int, default=Hardware().max_running)
     parser.add_argument("--enable-lora", action="store_true")
@@ -47,6 +50,8 @@ def _replica(flags: argparse.Namespace) -> SimulatedReplica:
         flags.chat_template,
         replace(profile, max_running=flags.max_running_requests, host_cache_tokens=on_host),
         dp_size=flags.dp_size,
+        role=flags.disaggregation_mode,
+        bootstrap_port=flags.disaggregation_bootstrap_port,
         kv_events=bool(events),
         event_ports=tuple(base + rank for base in bases for rank in range(flags.dp_size)),
         api_key=flags.api_key,

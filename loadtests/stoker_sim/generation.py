@@ -1,7 +1,7 @@
 """One request's life on a simulated replica."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from zlib import crc32
 
@@ -55,8 +55,28 @@ class Generation:
         tokens = b"".join(token for token, _ in script)
         self.jobs = [Job(prompt, tokens, self._progress) for prompt in prompts]
         self.finish_reason = "length"
+        #: On the decode side of a pair: what the prefill side found cached of each prompt.
+        self.cached_on_prefill: list[int] = []
+        self._transfer: asyncio.Task[None] | None = None
+        self._is_submitted = False
+
+    async def run(self) -> None:
+        """Compute all of it before any is written out."""
+        self._submit()
+        while not all(job.done for job in self.jobs):
+            await self._next_change()
+        self._changed.set()
+
+    async def transfer(self, work: Coroutine[None, None, None]) -> None:
+        """Wait for the other side of a pair, or for an abort."""
+        self._transfer = asyncio.create_task(work)
+        await asyncio.wait([self._transfer])
+        if not self._transfer.cancelled():
+            self._transfer.result()
 
     def abort(self) -> None:
+        if self._transfer:
+            self._transfer.cancel()
         for job in self.jobs:
             self._rank.scheduler.abort(job)
 
@@ -110,13 +130,17 @@ class Generation:
             await self._next_change()
 
     def _progress(self, job: Job) -> None:
+        if self.cached_on_prefill:
+            job.cached = self.cached_on_prefill[self.jobs.index(job)]
         if job.done or job.written == 1 or job.written - self._told >= self._rank.stream_interval:
             self._told = job.written
             self._changed.set()
 
     def _submit(self) -> None:
-        for job in self.jobs:
-            self._rank.submit(job)
+        if not self._is_submitted:
+            self._is_submitted = True
+            for job in (job for job in self.jobs if not job.done):
+                self._rank.submit(job)
 
     async def _next_change(self) -> None:
         await self._changed.wait()

@@ -45,6 +45,8 @@ class Hardware:
     image_token: int | None = None
     #: With pipeline parallelism, a load report counts one stage's running requests.
     pipeline_stages: int = 1
+    #: The decode side of a pair is sent its prompts' KV, so they take memory and no time.
+    receives_kv: bool = False
 
     def prefill_seconds(self, tokens: float, pairs: float) -> float:
         """One forward pass over `tokens` new tokens; see `attention_pairs`."""

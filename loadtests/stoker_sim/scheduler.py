@@ -146,6 +146,8 @@ class Scheduler:
             at += 1
         if not self._prefilling:
             return None
+        if hardware.receives_kv:
+            return 0.0
         # The engine loads from the host layer by layer, while it computes.
         loading = self._loaded_tokens / hardware.host_load_rate
         seconds = max(hardware.prefill_seconds(tokens, pairs), loading)

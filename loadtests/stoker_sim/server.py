@@ -7,7 +7,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from aiohttp import web
 from stoker.prompts.blocks import TOKEN_BYTES, unpack
 from stoker.prompts.keyer import Keyer
 from stoker.wire.apis import APIS, CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE, Api, Shape, answer_limit
+from stoker.wire.reports import Role
 from stoker_sim.adapters import Adapters, adapter_of
 from stoker_sim.answers import Answer, Choice, error_body
 from stoker_sim.generation import Faults, Generation, fault_message, filler, filler_words
@@ -27,6 +28,7 @@ from stoker_sim.ports import free_ports
 from stoker_sim.rank import Publisher, Rank
 from stoker_sim.scheduler import Hardware
 from stoker_sim.scores import as_scores
+from stoker_sim.transfer import Bootstrap, Room, TransferError, receive, room_in
 
 #: When a request reached the replica, by the machine's monotonic clock.
 ARRIVAL_HEADER = "x-simulated-arrival"
@@ -43,6 +45,9 @@ class ReplicaConfig:
     chat_template: str | None = None
     hardware: Hardware = field(default_factory=Hardware)
     dp_size: int = 1
+    role: Role = Role.WHOLE
+    #: For the prefill side of a pair; by default a free one.
+    bootstrap_port: int = 0
     context_tokens: int = 2_000_000
     #: Tokens in each event of a stream.
     stream_interval: int = 1
@@ -112,6 +117,8 @@ class SimulatedReplica:
         self._words = filler_words(keyer)
         self._responses: dict[str, dict[str, Any]] = {}
         self._turns = count()
+        # A transfer runs about as fast as a load from host memory.
+        self.bootstrap = Bootstrap(config.bootstrap_port, config.hardware.host_load_rate)
         self._event_ports = list(config.event_ports)
         self._zmq: zmq.asyncio.Context | None = None
 
@@ -140,11 +147,13 @@ class SimulatedReplica:
         if config.kv_events:
             self._zmq = zmq.asyncio.Context()
             self._event_ports = self._event_ports or free_ports(2 * config.dp_size, adjacent=True)
+        if config.role is Role.PREFILL:
+            await self.bootstrap.start(host)
         ports = self._event_ports
         self.ranks = [
             Rank(
                 number,
-                config.hardware,
+                replace(config.hardware, receives_kv=config.role is Role.DECODE),
                 config.stream_interval,
                 Publisher(self._zmq, host, *ports[number :: config.dp_size]) if self._zmq else None,
             )
@@ -171,6 +180,8 @@ class SimulatedReplica:
             await site.stop()
         self.reset_connections()
         await self._runner.cleanup()
+        if self.config.role is Role.PREFILL:
+            self.bootstrap.stop()
         for rank in self.ranks:
             rank.close()
         if self._zmq:
@@ -264,6 +275,8 @@ class SimulatedReplica:
                 "enable_cache_report": config.cache_report,
                 "api_key": config.api_key,
                 "kv_events": events,
+                "disaggregation_mode": "null" if config.role is Role.WHOLE else config.role,
+                "disaggregation_bootstrap_port": self.bootstrap.port,
                 "enable_lora": config.adapter_slots > 0,
                 "max_loaded_loras": config.adapter_slots or None,
                 "version": "0.5.23",
@@ -365,6 +378,7 @@ class SimulatedReplica:
             if not api.computes:
                 return _json({"input_tokens": len(prompts[0]) // TOKEN_BYTES})
             answer, generation = self._prepare(api, request, body, prompts)
+            room = self._room_in(api, body)
         except Exception as error:
             return _json(error_body(api.shape, 400, str(error)), 400)
         faults = self.faults if self.faults.only_on in await request.read() else Faults()
@@ -375,6 +389,8 @@ class SimulatedReplica:
         self.generations[answer.id] = generation
         abandoned = False
         try:
+            if room and not faults.error and not await self._transfer(room, generation):
+                faults = Faults(error=500, message="The KV transfer failed.")
             if body.get("stream"):
                 return await generation.stream(request, faults)
             if status := faults.error:
@@ -394,6 +410,20 @@ class SimulatedReplica:
             if not abandoned:
                 generation.abort()
                 self.generations.pop(answer.id, None)
+
+    def _room_in(self, api: Api, body: dict[str, Any]) -> Room | None:
+        if (role := self.config.role) is Role.WHOLE:
+            return None
+        return room_in(body, role is Role.PREFILL, answer_limit(api.shape, body))
+
+    async def _transfer(self, room: Room, generation: Generation) -> bool:
+        """False if the other side has gone."""
+        meet = self.bootstrap.prefill if self.config.role is Role.PREFILL else receive
+        try:
+            await generation.transfer(meet(room, generation))
+        except TransferError:
+            return False
+        return True
 
     def _prepare(
         self, api: Api, request: web.Request, body: dict[str, Any], prompts: list[bytes]
@@ -422,6 +452,8 @@ class SimulatedReplica:
             )
             script = list(islice(filler(prompts[0], self._words), length))
             limit = length
+        if self.config.role is Role.PREFILL:
+            limit = 0 if limit == 0 else 1
         rank = self._rank_for(api, request, body)
         generation = Generation(rank, answer, prompts, script[:limit])
         if limit is None or len(script) < limit:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from stoker.prompts.blocks import Key, depth_of
 from stoker.scheduling.conversations import Conversation, Turn
-from stoker.scheduling.demand import Demand, TenantShare
+from stoker.scheduling.demand import Demand, RunsOn, TenantShare
 from stoker.scheduling.index import Reservation
+from stoker.scheduling.pairs import choose_decoder, decode_tokens
 from stoker.scheduling.placement import Choice
 from stoker.scheduling.pool import Pool
 from stoker.scheduling.replica import Replica
@@ -28,7 +29,7 @@ _MOST_STALE_DEADLINES = 1024
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """The right to send one request to one replica. Whoever gets it must `close` it."""
+    """The right to send one request to one replica or pair. Whoever gets it must `close` it."""
 
     demand: Demand
     choice: Choice
@@ -48,6 +49,10 @@ class Lease:
     is_closed: bool = False
     #: Whether it is a conversation's first turn. This is known once it is confirmed.
     starts_conversation: bool = False
+    #: If `replica` only prefills: the one that writes the answer, and the memory booked there.
+    decoder: Replica | None = None
+    decode_tokens: int = 0
+    is_handed_over: bool = False
 
     @property
     def conversation(self) -> Conversation | None:
@@ -57,6 +62,14 @@ class Lease:
         """The replica has answered, or has begun to."""
         if not (self.is_confirmed or self.is_closed):
             self._bookings.confirm(self, now)
+
+    def hand_over(self, now: float) -> None:
+        """The prompt has reached the decode replica, so the prefill replica is free."""
+        if self.decoder and not (self.is_handed_over or self.is_closed):
+            self.is_handed_over = True
+            _end_prefill(self, now)
+            self.replica.end_request(self.demand.sequences)
+            self.decoder.book_decode(0, -1)
 
     def close(self, now: float, usage: Usage | None = None) -> None:
         """The request has ended, in whatever way."""
@@ -88,6 +101,11 @@ class Bookings:
         self.commits += 1
         self._count(demand.tenant, demand.sequences)
         replica.start_request(tokens, demand.sequences, rates, now)
+        if demand.runs_on is RunsOn.PAIR and replica.bit & pool.prefill_bits:
+            decoder = lease.decoder = choose_decoder(pool, demand, replica, self.commits)
+            lease.decode_tokens = decode_tokens(pool, demand)
+            decoder.start_request(0, demand.sequences, rates, now)
+            decoder.book_decode(lease.decode_tokens, 1)
         if key and choice.used_index:
             if depth := depth_of(choice.cached):
                 lease.last_use = pool.index.last_use(replica.bit, key.blocks[depth - 1])
@@ -132,7 +150,11 @@ class Bookings:
         replica, demand = lease.replica, lease.demand
         _end_prefill(lease, None)
         self._end_reservation(lease)
-        replica.end_request(demand.sequences)
+        if not lease.is_handed_over:
+            replica.end_request(demand.sequences)
+        if lease.decoder:
+            lease.decoder.end_request(demand.sequences)
+            lease.decoder.book_decode(-lease.decode_tokens, 0 if lease.is_handed_over else -1)
         self._count(demand.tenant, -demand.sequences)
         if lease.turn:
             answer = usage.answer if usage and lease.is_confirmed else 0

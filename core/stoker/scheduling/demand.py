@@ -16,6 +16,15 @@ class TenantShare(NamedTuple):
     priority: int = 0
 
 
+class RunsOn(StrEnum):
+    """What can answer a request, beside a whole replica."""
+
+    WHOLE = "whole"
+    PAIR = "pair"
+    #: It does not run the model, so a prefill replica alone will do.
+    ANY = "any"
+
+
 @dataclass(slots=True)
 class Demand:
     """Everything that the scheduler needs to know about one request."""
@@ -50,6 +59,7 @@ class Demand:
     session: str = ""
     #: For a model that is split: its own pool, and then the others. The scheduler fills it in.
     pools: tuple[str, ...] = ()
+    runs_on: RunsOn = RunsOn.WHOLE
 
     def key_for(self, rendering: str) -> Key | None:
         return self.other_keys.get(rendering, self.key) if self.other_keys else self.key

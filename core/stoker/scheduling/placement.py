@@ -10,6 +10,7 @@ from stoker.prompts.blocks import Key, tokens_in
 from stoker.scheduling.demand import Demand
 from stoker.scheduling.filters import capable
 from stoker.scheduling.homes import Homes, find_homes
+from stoker.scheduling.pairs import usable
 from stoker.scheduling.pool import Pool
 from stoker.scheduling.replica import Replica
 from stoker.scheduling.scoring import Candidate, Work, pick
@@ -62,6 +63,8 @@ def eligible_replicas(pool: Pool, demand: Demand) -> int:
         is_allowed = demand.allowed is None or demand.pinned in demand.allowed
         return _bits_of(pool, [demand.pinned]) if is_allowed else 0
     bits, groups = pool.serving_bits, pool.bits_by_capabilities
+    if pool.prefill_bits:
+        bits = usable(pool, demand, bits)
     if len(groups) > 1:  # among equals, no filter has anything to choose
         bits &= sum(groups[capabilities] for capabilities in capable(demand, list(groups)))
     if demand.allowed is not None:

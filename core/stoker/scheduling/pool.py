@@ -12,7 +12,7 @@ from stoker.scheduling.replica import Capabilities, Replica
 from stoker.scheduling.scoring import Estimates
 from stoker.scheduling.speeds import fleet_speeds, with_every_stage
 from stoker.scheduling.traits import Traits
-from stoker.wire.reports import RankLoad
+from stoker.wire.reports import RankLoad, Role
 
 #: Reports lag behind the routers' own counts, so load this far above them is not external.
 _REPORT_LAG = 1.25
@@ -42,6 +42,10 @@ class Pool:
         #: The replicas that get traffic, by hash point and in the order of their names.
         self.serving: dict[int, Replica] = {}
         self.serving_bits = self.all_bits = 0
+        #: All prefill and all decode replicas. Only the former are ever in `serving`.
+        self.prefill_bits = self.decode_bits = 0
+        #: The decode replicas that get traffic.
+        self.decoders: list[Replica] = []
         #: The replicas that are being drained, and those of them that still serve their own.
         self.draining_bits = self.handing_off_bits = 0
         self.bits_by_capabilities: dict[Capabilities, int] = {}
@@ -202,7 +206,12 @@ class Pool:
 
     def _regroup(self) -> None:
         listed = [self.replicas[name] for name in sorted(self.replicas)]
-        self.serving = {replica.hash_point: replica for replica in listed if replica.is_serving}
+        self.prefill_bits = sum(each.bit for each in listed if each.traits.role is Role.PREFILL)
+        self.decode_bits = sum(each.bit for each in listed if each.traits.role is Role.DECODE)
+        self.decoders = [each for each in listed if each.bit & self.decode_bits and each.is_serving]
+        listed = [each for each in listed if not each.bit & self.decode_bits]
+        unpaired = 0 if self.decoders else self.prefill_bits
+        self.serving = {r.hash_point: r for r in listed if r.is_serving and not r.bit & unpaired}
         self.serving_bits = sum(replica.bit for replica in self.serving.values())
         self.all_bits = sum(replica.bit for replica in listed)
         groups = self.bits_by_capabilities = {}

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from stoker.scheduling.catalog import Declaration
+from stoker.scheduling.pairs import demand_by_replica
 from stoker.scheduling.pool import Pool
 from stoker.scheduling.queue import Ticket
 
@@ -48,6 +49,8 @@ def _shares(pool: Pool, declared: Declaration | None) -> Mapping[str, float]:
     if declared and declared.split:
         return declared.split
     serving = [name for name, bits in pool.bits_by_pool.items() if bits & pool.serving_bits]
+    if serving:
+        serving += {decoder.capabilities.pool for decoder in pool.decoders} - set(serving)
     names = serving or (declared.pools or [""] if declared else [])
     return {name: 1 / len(names) for name in names}
 
@@ -56,7 +59,7 @@ def _requests(pool: Pool, tickets: Iterable[Ticket]) -> dict[str, float]:
     """A waiting request counts for its pool of a split, or else for all replicas alike."""
     waiting = Counter(ticket.demand.pools[0] if ticket.demand.pools else None for ticket in tickets)
     requests = {name: float(number) for name, number in waiting.items() if name is not None}
-    for replica in pool.replicas.values():
-        name, queued = replica.capabilities.pool, waiting[None] / len(pool.replicas)
-        requests[name] = requests.get(name, 0) + replica.own_in_flight + queued
+    for replica, count in demand_by_replica(pool, waiting[None]).items():
+        name = pool.replicas[replica].capabilities.pool
+        requests[name] = requests.get(name, 0) + count
     return requests

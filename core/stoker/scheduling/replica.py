@@ -56,6 +56,10 @@ class Replica:
     external_requests: int = 0
     #: How many sequences it can run at once.
     max_running: int = UNLIMITED
+    #: On a decode replica: the memory that this router's requests will take, and how many of those
+    #: are still being prefilled.
+    own_decode_tokens: int = 0
+    awaiting_prefill: int = 0
 
     #: When its current prefill pass began, and the tokens that were queued by then.
     _prefill_began: float = 0.0
@@ -114,6 +118,10 @@ class Replica:
         self.in_flight -= 1
         self.own_in_flight -= 1
         self.extra_sequences -= sequences - 1
+
+    def book_decode(self, tokens: int, awaiting_prefill: int) -> None:
+        self.own_decode_tokens += tokens
+        self.awaiting_prefill += awaiting_prefill
 
     def set_peer_load(self, in_flight: int, queued_tokens: int, now: float) -> None:
         """What all other routers together have open here."""

@@ -15,6 +15,7 @@ from stoker.scheduling.conversations import Turn
 from stoker.scheduling.demand import Cause, Demand, Refusal
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS
 from stoker.scheduling.pacing import Pacer
+from stoker.scheduling.pairs import cheaper_side
 from stoker.scheduling.placement import Policy, choose, eligible_replicas
 from stoker.scheduling.pool import Pool
 from stoker.scheduling.queue import FairQueue, Ticket
@@ -179,6 +180,8 @@ class Scheduler:
     ) -> Lease:
         headroom, commits = model.admission.leaves_headroom(demand.tenant), model.bookings.commits
         policy = self._options.policy
+        if model.pool.prefill_bits and policy is Policy.PREFIX:
+            with_room = cheaper_side(model.pool, demand, with_room)
         choice = choose(model.pool, demand, policy, eligible, with_room, headroom, commits)
         return model.bookings.commit(demand, choice, turn, now)
 

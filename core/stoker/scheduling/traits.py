@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stoker.wire.reports import ServerInfo
+from stoker.wire.reports import Role, ServerInfo
 
 
 class Traits(NamedTuple):
@@ -13,10 +13,12 @@ class Traits(NamedTuple):
     #: Mamba and sliding-window layers can only go on from where the engine saved their state.
     needs_checkpoints: bool = False
     pipeline_stages: int = 1
+    role: Role = Role.WHOLE
 
 
 def traits_of(info: ServerInfo) -> Traits:
-    return Traits(_host_tokens(info), info.uses_mamba_radix_cache or _slides(info), info.pp_size)
+    needs_checkpoints = info.uses_mamba_radix_cache or _slides(info)
+    return Traits(_host_tokens(info), needs_checkpoints, info.pp_size, info.role)
 
 
 def _slides(info: ServerInfo) -> bool:

@@ -1,12 +1,24 @@
 """What an engine says about itself. Only these fields are kept: `/server_info` holds its keys."""
 
 import re
+from enum import StrEnum
 from typing import Any
 
 import msgspec
 
 #: What a busy scheduler says when it turns a request away.
 IS_BUSY = re.compile("queue is full|aborted by a higher priority|waiting timeout reached")
+
+
+class Role(StrEnum):
+    """The part of a request that a worker runs."""
+
+    WHOLE = "both"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+_ROLES: dict[str | None, Role] = {"prefill": Role.PREFILL, "decode": Role.DECODE}
 
 
 class KvEventsInfo(msgspec.Struct, frozen=True):
@@ -67,6 +79,14 @@ class ServerInfo(msgspec.Struct, frozen=True):
     hicache_size: float = 0  # GB; it overrides the ratio
     hicache_host_memory_mode: str | None = None
     internal_states: tuple[RankState, ...] = ()
+    disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: int | None = None
+    disaggregation_transfer_backend: str | None = None
+
+    @property
+    def role(self) -> Role:
+        return _ROLES.get(self.disaggregation_mode, Role.WHOLE)
+
     enable_lora: bool | None = None
     max_host_loras: int | None = None
     max_device_loras: int | None = None
@@ -102,6 +122,16 @@ def adapters_in(cards: dict[str, dict[str, Any]], info: ServerInfo) -> dict[str,
     return {n: str(card.get("root")) for n, card in cards.items() if n != info.served_model_name}
 
 
+class TransferLoad(msgspec.Struct, frozen=True):
+    """What one side of a prefill/decode pair says of its transfers."""
+
+    #: Prompts that wait for a decode replica to make room, and those that are being sent.
+    prefill_bootstrap_queue_reqs: int = 0
+    prefill_inflight_queue_reqs: int = 0
+    #: Of the latest one.
+    kv_transfer_latency_ms: float = 0
+
+
 class RankLoad(msgspec.Struct, frozen=True):
     """One data-parallel rank in `/v1/loads`. The totals run from the start of the process."""
 
@@ -116,6 +146,7 @@ class RankLoad(msgspec.Struct, frozen=True):
     total_prefill_busy_us: float = 0
     #: Over decode steps with batch size b and microseconds t: the sums of 1, b, t, b*b and b*t.
     decode_moments: tuple[float, ...] | None = None
+    disaggregation: TransferLoad | None = None
 
     @property
     def work_done(self) -> float:
