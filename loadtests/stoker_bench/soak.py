@@ -3,7 +3,7 @@
 import asyncio
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count, pairwise
 from time import monotonic
 
@@ -15,7 +15,9 @@ from stoker.errors import StokerError
 from stoker.prompts.loading import find_tokenizer
 from stoker.runtime.service import raise_file_limit
 from stoker_bench.fleet import simulated_fleet
+from stoker_bench.ledger import counted
 from stoker_bench.model import MODEL
+from stoker_bench.redis_server import RedisServer
 from stoker_bench.replay import client_session
 from stoker_bench.routers import Contender, RunningRouter, start_routers
 from stoker_bench.scenario import load_words
@@ -53,7 +55,7 @@ def memory_violations(
 def measure_soak(
     tokenizer: str, streams: int, requests: int, prompt: int, on_step: Callable[[], object]
 ) -> tuple[list[Table], list[str]]:
-    """Returns the figures, and each bound on memory that was passed."""
+    """Returns the figures, and each bound on memory that was passed or error in the ledger."""
     raise_file_limit()
     words, folder = load_words(tokenizer), str(find_tokenizer(tokenizer))
 
@@ -62,7 +64,8 @@ def measure_soak(
         hardware = Hardware(cache, 1e9, step, 0, chunk_tokens=2**21, max_running=2**20)
         with (
             simulated_fleet([ReplicaConfig(MODEL, folder, hardware=hardware)] * 4) as fleet,
-            start_routers(Contender("stoker"), fleet) as (running,),
+            RedisServer() as redis,
+            start_routers(Contender("stoker", flags=f"--redis-url {redis.url}"), fleet) as (running,),
         ):
             yield running
 
@@ -75,7 +78,18 @@ def measure_soak(
     on_step()
     with router(step=0.0005, cache=400_000) as running:
         memory, over_time = uvloop.run(_many_requests(running, words, requests, on_step))
-    return [held, lengths, memory], memory_violations(streams, peak, requests, over_time)
+        miscounts = _ledger_violations(running, requests)
+    return [held, lengths, memory], memory_violations(streams, peak, requests, over_time) + miscounts
+
+
+def _ledger_violations(router: RunningRouter, requests: int) -> list[str]:
+    def in_ledger() -> int:
+        return counted(router.admin_url, "requests").total()
+
+    with suppress(StokerError):  # the last second's are still to be written
+        router.process.wait_until(lambda: in_ledger() >= requests, seconds=20)
+    found = in_ledger()
+    return [] if found == requests else [f"the ledger has {found:,} of {requests:,} requests"]
 
 
 @contextmanager

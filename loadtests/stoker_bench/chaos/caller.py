@@ -16,16 +16,16 @@ from stoker.prompts.keyer import Keyer
 from stoker.wire.apis import CHAT, COMPLETIONS, GENERATE, MESSAGES, Api
 from stoker.wire.stream import StreamScanner
 from stoker.wire.usage import usage_of_answer
-from stoker_bench.chaos.parts import Part
+from stoker_bench.chaos.parts import KEYS, Part
+from stoker_bench.chaos.receipts import Receipt
 from stoker_bench.model import MODEL
 from stoker_bench.workloads.base import Request, Span, Words
 from stoker_sim.generation import filler, filler_words
 
 WHOLE = "whole"
-ERROR_EVENT = "ended with an error event, on a route that cannot be continued"
 ROUTER_DOWN = "its router was down"
 HUNG_UP = "the client left on purpose"
-ALLOWED = (WHOLE, ERROR_EVENT, ROUTER_DOWN, HUNG_UP)
+ALLOWED = (WHOLE, ROUTER_DOWN, HUNG_UP)
 _HANG_SECONDS = 60
 
 
@@ -44,8 +44,9 @@ class Caller:
         self._keyer = keyer
         self._words = words
         self._chance = random.Random(seed)
+        self.receipts: list[Receipt] = []
 
-    async def call(self, routers: list[Part]) -> str:
+    async def call(self, routers: list[Part], faults_so_far: int) -> str:
         """How it ended."""
         chance = self._chance
         router, api = chance.choice(routers), chance.choice([CHAT, COMPLETIONS, GENERATE, MESSAGES])
@@ -54,13 +55,22 @@ class Caller:
         )
         shared, own = Span(chance.randrange(8) * 500, 300), Span(chance.randrange(10**9), 40, True)
         prompt = _prompt(api, self._words.text(shared, own))
-        body = Request(0, lambda: prompt, chance.randint(5, 120), api).body(MODEL)
+        body = Request(0, lambda: prompt, tokens := chance.randint(5, 120), api).body(MODEL)
         if chance.random() < 0.3:
             body |= {"stream": False, "stream_options": None}
-        began, limit = monotonic(), chance.random() if manner == "leaves" else _HANG_SECONDS
+        team = (3 * faults_so_far + chance.randrange(3)) % (len(KEYS) - 1)
+        key, began = KEYS[-1 if manner == "leaves" else team], monotonic()
+        ending = await self._ending(router, api, body, manner, key)
+        self.receipts.append(Receipt(key, router, began, monotonic(), tokens, ending == WHOLE))
+        return ending
+
+    async def _ending(
+        self, router: Part, api: Api, body: dict[str, Any], manner: str, key: str
+    ) -> str:
+        began, limit = monotonic(), self._chance.random() if manner == "leaves" else _HANG_SECONDS
         try:
             async with asyncio.timeout(limit):
-                status, answer = await self._post(router.url + api.path, body, manner)
+                status, answer = await self._post(router.url + api.path, body, manner, key)
         except TimeoutError:
             return HUNG_UP if manner == "leaves" else "it hung"
         except aiohttp.ClientError as error:
@@ -72,11 +82,11 @@ class Caller:
             return f"it failed before output: {status} {answer[:120]!r}"
         return self._judged(api, body, answer)
 
-    async def _post(self, url: str, body: dict[str, Any], manner: str) -> tuple[int, bytes]:
+    async def _post(self, url: str, body: dict[str, Any], manner: str, key: str) -> tuple[int, bytes]:
         raw = orjson.dumps(body)
         data = _dribbled(raw) if manner == "writes slowly" else raw
-        key = {"authorization": f"Bearer team-{self._chance.randrange(3)}"}
-        async with self._session.post(url, data=data, headers=key) as response:
+        headers = {"authorization": f"Bearer {key}"}
+        async with self._session.post(url, data=data, headers=headers) as response:
             if manner == "reads slowly":
                 await asyncio.sleep(2)
             return response.status, await response.read()
@@ -93,7 +103,7 @@ class Caller:
             texts = [_text(orjson.loads(event)) for event in data]
             text = max(texts, key=len) if api is GENERATE else "".join(texts)
             if scanner.error and expected.startswith(text):
-                return ERROR_EVENT if api is MESSAGES else "a plain stream was not continued"
+                return "its stream was not resumed"
             if not scanner.finished:
                 return "it ended without its last event"
         else:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
 from time import monotonic
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ from stoker_sim.ports import free_ports
 
 # A frozen replica is given up after twice this.
 _STALL_SECONDS = 1.5
+#: Callers change to the next three at each fault, so that what one fault leaves uncertain does not
+#: hide another's error in the ledger. The last is for callers that leave.
+KEYS = [f"team-{number}" for number in range(301)]
 
 
 class Operator(NamedTuple):
@@ -42,8 +46,10 @@ class Part:
     process: Process | None = None
     #: Logged by its earlier processes.
     errors: int = 0
-    #: When it was killed, and when it was back.
+    #: When it was stopped, and when it was back.
     outages: list[list[float]] = field(default_factory=list)
+    #: When it was killed without warning.
+    kills: list[float] = field(default_factory=list)
 
     def start(self) -> None:
         self.process = Process(self.kind, self.command)
@@ -76,6 +82,8 @@ class Part:
             if fault == "restart":
                 child.terminate()
                 await asyncio.to_thread(child.wait, 120)
+            else:
+                self.kills.append(monotonic())
             await asyncio.to_thread(self.close)
             await asyncio.sleep(seconds if fault == "kill" else 0)
             await asyncio.to_thread(self.start)
@@ -103,7 +111,7 @@ class Deployment(ExitStack):
         """Without an operator, `stoker warm --watch` runs the same warming code."""
         super().__init__()
         ports = iter(free_ports(8))
-        redis = Part("Redis", redis_command(port := next(ports)), url=f"redis://127.0.0.1:{port}")
+        redis = _redis(next(ports), self.enter_context(TemporaryDirectory()))
         places = operator.pods if operator else [("127.0.0.1", next(ports)) for _ in range(3)]
         self.replicas = [_replica(*place, tokenizer) for place in places]
         shared = ["--redis-url", redis.url, "--worker-urls", *(r.url for r in self.replicas)]
@@ -133,6 +141,12 @@ class Deployment(ExitStack):
         return sum(load.num_running_reqs + load.num_waiting_reqs for load in loads)
 
 
+def _redis(port: int, folder: str) -> Part:
+    """It keeps its data as the chart's does."""
+    durable = ["--dir", folder, "--appendonly", "yes", "--appendfsync", "always"]
+    return Part("Redis", [*redis_command(port), *durable], url=f"redis://127.0.0.1:{port}")
+
+
 def _replica(host: str, port: int, tokenizer: str) -> Part:
     url = f"http://{host}:{port}"
     command = [sys.executable, "-m", "stoker_sim", "--model-path", tokenizer, "--port", port]
@@ -144,4 +158,5 @@ def _router(port: int, admin: int, shared: Sequence[object]) -> Part:
     flags = f"""--port {port} --prometheus-port {admin} --shutdown-delay-secs 0.2
         --stall-timeout-secs {_STALL_SECONDS} --health-check-interval-secs 0.25"""
     ready_url, url = f"http://127.0.0.1:{admin}/readyz", f"http://127.0.0.1:{port}"
-    return Part("router", [*STOKER, "router", *flags.split(), *shared], ready_url, url)
+    command = [*STOKER, "router", *flags.split(), *shared, "--client-key", *KEYS]
+    return Part("router", command, ready_url, url)

@@ -13,6 +13,8 @@ from stoker.prompts.keyer import Keyer
 from stoker.prompts.loading import find_tokenizer
 from stoker_bench.chaos.caller import ALLOWED, Caller, small_socket
 from stoker_bench.chaos.parts import Deployment, Operator, Part
+from stoker_bench.chaos.receipts import BOUNDED, EXACT, Receipt, audit
+from stoker_bench.ledger import counted
 from stoker_bench.model import CHAT_TEMPLATE
 from stoker_bench.scenario import load_keyer, load_words
 from stoker_bench.workloads.base import Words
@@ -29,10 +31,13 @@ class Verdict(NamedTuple):
     endings: Counter[str]
     #: What was not back at zero when the load had stopped.
     leaks: list[str]
+    #: Tenants, by how the ledger compares with what their callers were told.
+    ledger: Counter[str]
 
     @property
     def violations(self) -> list[str]:
-        return [ending for ending in self.endings if ending not in ALLOWED] + self.leaks
+        allowed = (*ALLOWED, EXACT, BOUNDED)
+        return [each for each in self.endings + self.ledger if each not in allowed] + self.leaks
 
 
 def run_chaos(
@@ -73,11 +78,13 @@ async def _run(
     seed: int,
     on_fault: Callable[[str], object],
 ) -> Verdict:
-    verdict, is_over = Verdict(Counter(), Counter(), []), asyncio.Event()
+    verdict, is_over = Verdict(Counter(), Counter(), [], Counter()), asyncio.Event()
+    receipts: list[Receipt] = []
 
     async def keep_calling(caller: Caller) -> None:
         while not is_over.is_set():
-            verdict.endings[await caller.call(deployment.routers)] += 1
+            verdict.endings[await caller.call(deployment.routers, verdict.faults.total())] += 1
+        receipts.extend(caller.receipts)
 
     connector = aiohttp.TCPConnector(limit=0, socket_factory=small_socket)
     headers = {"content-type": "application/json"}
@@ -93,11 +100,14 @@ async def _run(
             verdict.faults[f"{fault} {part.kind}"] += 1
             on_fault(f"{fault} {part.kind}")
         is_over.set()
+    admin_url = deployment.routers[0].ready_url.removesuffix("/readyz")
     with suppress(TimeoutError):
         async with asyncio.timeout(20):
             while True:
                 verdict.leaks[:] = await asyncio.to_thread(_leaks, deployment)
-                if not verdict.leaks:
+                ledger = await asyncio.to_thread(counted, admin_url, "output_tokens")
+                verdict = verdict._replace(ledger=audit(receipts, ledger))
+                if not verdict.leaks and verdict.ledger.keys() <= {EXACT, BOUNDED}:
                     break
                 await asyncio.sleep(0.2)
     return verdict
