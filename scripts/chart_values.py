@@ -336,6 +336,8 @@ class Router(Extensible):
 
     replicas: Positive = 2
     """All of them are active."""
+    processes: Positive = 1
+    """The cores that each uses. Multiply its requests of CPU and memory by as much."""
     autoscaling: RouterAutoscaling = RouterAutoscaling()
     """Scaling on CPU use. It needs the metrics API."""
     service_account_annotations: Labels = {}

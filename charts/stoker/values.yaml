@@ -246,6 +246,8 @@ ipv6: false
 router:
   # All of them are active.
   replicas: 2
+  # The cores that each uses. Multiply its requests of CPU and memory by as much.
+  processes: 1
   # Scaling on CPU use. It needs the metrics API.
   autoscaling:
     # Whether to make one. The chart then leaves the replica count alone.

@@ -211,7 +211,8 @@ def _compare_flags(parser: Parser) -> None:
         action="extend",
         metavar="NAME",
         help="stoker, stoker+events, smg, sglang-router, dynamo, round_robin, least_load, "
-        "stoker+envoy; all but the last two if not given, and the peers only with real processes",
+        "stoker+envoy, stoker+processes; all but the last three if not given, and the peers only "
+        "with real processes",
     )
     _routers_flag(parser)
     add("--repeats", type=_COUNT, default=2, metavar="N", help="runs of each, with other seeds")

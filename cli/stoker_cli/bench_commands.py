@@ -138,7 +138,11 @@ def chaos(arguments: Namespace) -> int:
         verdict = run_chaos(arguments.tokenizer_path, arguments.faults, arguments.seed, step)
     print_tables([
         Table(title, ["", "count"], [[name, f"{n}"] for name, n in sorted(counts.items())])
-        for title, counts in (("Faults", verdict.faults), ("How requests ended", verdict.endings))
+        for title, counts in (
+            ("Faults", verdict.faults),
+            ("How requests ended", verdict.endings),
+            ("Tenants, by their tokens in the ledger", verdict.ledger),
+        )
     ])  # fmt: skip
     print("\n".join(f"Wrong: {each}" for each in verdict.violations) or "Nothing went wrong.")
     return 1 if verdict.violations else 0
@@ -150,7 +154,7 @@ def soak(arguments: Namespace) -> int:
     with progress(STEPS) as step:
         tables, violations = measure_soak(arguments.tokenizer_path, *sizes, step)
     print_tables(tables)
-    print("\n".join(f"Wrong: {each}" for each in violations) or "Memory stayed within its bounds.")
+    print("\n".join(f"Wrong: {each}" for each in violations) or "Memory and the ledger were right.")
     return 1 if violations else 0
 
 
@@ -173,7 +177,8 @@ def compare(arguments: Namespace) -> None:
 def _on_simulation(arguments: Namespace, setups: list[Setup]) -> tuple[str, list[comparison.Entry]]:
     possible = (c.family for c in CONTENDERS if not (arguments.virtual and c.needs_processes))
     known = list(dict.fromkeys(possible))
-    usual = [name for name in known if name not in ("stoker+envoy", "least_load")]
+    unusual = "least_load", "stoker+envoy", "stoker+processes"
+    usual = [name for name in known if name not in unusual]
     plan = comparison.Plan(
         setups,
         _chosen(arguments.contenders or usual, known),

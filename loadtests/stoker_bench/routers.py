@@ -37,6 +37,8 @@ class Contender:
     pacing: bool = True
     #: Whether clients reach an Envoy, for which the router is the endpoint picker.
     behind_envoy: bool = False
+    #: Of each router.
+    processes: int = 1
 
     @property
     def is_peer(self) -> bool:
@@ -44,7 +46,7 @@ class Contender:
 
     @property
     def needs_processes(self) -> bool:
-        return self.is_peer or self.behind_envoy
+        return self.is_peer or self.behind_envoy or self.processes > 1
 
 
 _TIGHT = "--balance-abs-threshold 8 --balance-rel-threshold 1.25"
@@ -61,6 +63,7 @@ CONTENDERS = (
     Contender("stoker"),
     Contender("stoker+events", kv_events=True),
     Contender("stoker+envoy", behind_envoy=True),
+    Contender("stoker+processes", processes=2),
     Contender("smg", "cache_aware", "--policy cache_aware"),
     Contender("smg", "cache_aware, tight", f"--policy cache_aware {_TIGHT} --overlap-decay 1"),
     Contender("smg", "cache_aware, sticky", f"--policy cache_aware {_STICKY}"),
@@ -112,7 +115,8 @@ def start_routers(
             urls = (f"http://127.0.0.1:{number}" for number in (port, admin))
             routers.append(RunningRouter(next(urls), next(urls), stack.enter_context(process)))
         for router in routers:
-            _wait_for(router, contender, len(workers), count - 1 if shares else 0)
+            peers = (count if shares else 1) * contender.processes - 1
+            _wait_for(router, contender, len(workers), peers)
         if contender.behind_envoy:
             gateways = (stack.enter_context(start_envoy(picker, workers)) for picker in pickers)
             routers = [replace(router, url=next(gateways)) for router in routers]
@@ -124,6 +128,7 @@ def _command(contender: Contender) -> list[str]:
         # The other policies stand for an ordinary load balancer, which has no queue.
         plain = [] if contender.policy is Policy.PREFIX else ["--disable-queue"]
         plain += [] if contender.pacing else ["--disable-pacing"]
+        plain += [f"--processes={contender.processes}"]
         return [*STOKER, "router", "--policy", contender.policy, *plain, *contender.flags.split()]
     _, module = HTTP_PEERS[contender.family]
     common = "--log-level warn --prometheus-host 127.0.0.1 --worker-startup-check-interval 1"

@@ -65,7 +65,9 @@ def measure_soak(
         with (
             simulated_fleet([ReplicaConfig(MODEL, folder, hardware=hardware)] * 4) as fleet,
             RedisServer() as redis,
-            start_routers(Contender("stoker", flags=f"--redis-url {redis.url}"), fleet) as (running,),
+            start_routers(Contender("stoker", flags=f"--redis-url {redis.url}"), fleet) as (
+                running,
+            ),
         ):
             yield running
 
@@ -79,7 +81,9 @@ def measure_soak(
     with router(step=0.0005, cache=400_000) as running:
         memory, over_time = uvloop.run(_many_requests(running, words, requests, on_step))
         miscounts = _ledger_violations(running, requests)
-    return [held, lengths, memory], memory_violations(streams, peak, requests, over_time) + miscounts
+    return [held, lengths, memory], memory_violations(
+        streams, peak, requests, over_time
+    ) + miscounts
 
 
 def _ledger_violations(router: RunningRouter, requests: int) -> list[str]:

@@ -68,6 +68,7 @@ async def _run(router: Router, parent: Connection | None) -> None:
         impatient = asyncio.create_task(signals.get())
         await asyncio.wait([drained, impatient], return_when=asyncio.FIRST_COMPLETED)
         if parent and not impatient.done():
+            await router.server.close()  # an idle connection would bring more requests
             with suppress(OSError):  # the parent is gone
                 parent.send(None)
                 await impatient

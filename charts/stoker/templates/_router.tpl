@@ -35,6 +35,9 @@ spec:
         - --warm-deadline-secs={{ add .Values.registry.warming.seconds 60 }}
         - --shutdown-grace-period-secs={{ int $router.graceSeconds }}
         - --log-level={{ $router.logLevel }}
+        {{- if gt (int $router.processes) 1 }}
+        - --processes={{ int $router.processes }}
+        {{- end }}
         {{- if $router.learn }}
         - --learn
         {{- end }}

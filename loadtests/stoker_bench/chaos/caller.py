@@ -82,7 +82,9 @@ class Caller:
             return f"it failed before output: {status} {answer[:120]!r}"
         return self._judged(api, body, answer)
 
-    async def _post(self, url: str, body: dict[str, Any], manner: str, key: str) -> tuple[int, bytes]:
+    async def _post(
+        self, url: str, body: dict[str, Any], manner: str, key: str
+    ) -> tuple[int, bytes]:
         raw = orjson.dumps(body)
         data = _dribbled(raw) if manner == "writes slowly" else raw
         headers = {"authorization": f"Bearer {key}"}
