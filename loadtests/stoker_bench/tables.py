@@ -127,10 +127,11 @@ def overhead_table(costs: Sequence[Cost]) -> Table:
             f"{cost.case}: {cost.router}",
             spread(cost.cpu),
             f"{statistics.fmean(cost.cpu) / smg[cost.case]:.2f}" if smg.get(cost.case) else "-",
+            f"{cost.events / statistics.fmean(cost.cpu) * 1e6:,.0f}" if cost.events else "-",
             spread([cost.added_latency_us]),
             spread([cost.rss_mib]),
         ]
         for cost in costs
     ]
-    columns = ["", "CPU us/request", "x smg", "added latency us", "RSS MiB"]
+    columns = ["", "CPU us/request", "x smg", "events/s/core", "added latency us", "RSS MiB"]
     return Table("The router's own cost, in front of simulated replicas", columns, rows)

@@ -114,7 +114,7 @@ def test_the_report_has_goodput_and_needs_no_other_file(tmp_path):
 def test_overhead_and_decision_print_their_tables():
     assert (
         bench("overhead", "--contenders", "stoker", "--rounds", 1, "--scale", 0.01).count("stoker")
-        == 3
+        == 5
     )
     assert "512 replicas" in bench("decision", "--workloads", "unique", "--requests", 50)
 
