@@ -18,7 +18,7 @@ M = TypeVar("M", Counter, Gauge, Histogram)
 
 #: No registered name has parentheses.
 INLINE, OTHER = "(inline)", "(other)"
-_MOST_SCHEMA_LABELS = 200
+_MOST_SCHEMA_LABELS, _MOST_ADAPTER_LABELS = 200, 1000
 _MOST_TENANT_LABELS, _MOST_ANONYMOUS_LABELS = 1000, 32
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300)
 _STEP_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
@@ -36,6 +36,7 @@ class Metrics:
             (self.loop_lag, ())
         ]
         self._schema_labels = {INLINE}
+        self._adapter_labels: set[str] = set()
         self.tenants: dict[str, TenantMetrics] = {}
         self._of_requests()
         self._of_tenants()
@@ -46,6 +47,7 @@ class Metrics:
         self._of_splits()
         self._of_handoffs()
         self._of_schemas()
+        self._of_adapters()
 
     def _of_requests(self) -> None:
         counter, histogram = self._counter, self._histogram
@@ -262,6 +264,27 @@ class Metrics:
         )
         self.quarantined = gauge("quarantined_schemas", "Grammars in quarantine.")
         self.registry_up = gauge("registry_up", "1 while the registry's store answers.")
+
+    def _of_adapters(self) -> None:
+        labels = "model", "adapter"
+        self.adapter_requests = self._counter(
+            "adapter_requests",
+            "By outcome: ok, invalid, left or failed. A name that no engine has listed, or one "
+            f"past the first {_MOST_ADAPTER_LABELS}, is {OTHER}.",
+            *labels,
+            "outcome",
+        )
+        self.adapter_tokens = self._counter(
+            "adapter_tokens", "By kind: cached, uncached or answer.", *labels, "kind"
+        )
+        self.adapter_first_token = self._histogram(
+            "adapter_first_token_seconds", "From arrival, for streams.", _SECONDS, *labels
+        )
+
+    def adapter_label(self, name: str, is_listed: bool) -> str:
+        if is_listed and len(self._adapter_labels) < _MOST_ADAPTER_LABELS:
+            self._adapter_labels.add(name)
+        return name if name in self._adapter_labels else OTHER
 
     def watch_model(self, model: str, pool: Pool, queue: FairQueue, pacer: Pacer) -> None:
         self.held_turns.labels(model).set_function(lambda: len(pacer.held))

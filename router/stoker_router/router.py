@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from aiohttp import web
 
+from stoker.adapters.store import AdapterStore
 from stoker.errors import StokerError
 from stoker.hot.store import HotStore
 from stoker.ledger.store import LedgerStore
@@ -31,6 +32,7 @@ from stoker_router.admin.routes import Admin
 from stoker_router.admin.status import status_of
 from stoker_router.admin.usage import usage_route
 from stoker_router.api.routes import ClientRoutes
+from stoker_router.fleet.adapters import share_adapters
 from stoker_router.fleet.declarations import Declarations
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.keyers import Keyers
@@ -147,6 +149,9 @@ class Router:
             if peers := self.peers:
                 self._tasks.supervise(peers.run)
                 self.metrics.peers.set_function(lambda: peers.count)
+            if self._redis:
+                adapters = AdapterStore(self._redis)
+                self._tasks.supervise(partial(share_adapters, adapters, self.fleet))
             parts.push_async_callback(self.registry.close)
             parts.push_async_callback(self._meter.close)
             parts.push_async_callback(self._tasks.stop)

@@ -45,9 +45,6 @@ class AdapterStore:
                 found[adapter.name] = adapter
         return found
 
-    async def declared_names(self) -> set[str]:
-        return {name.decode(errors="replace") for name in await self._run("HKEYS", _DECLARED)}
-
     async def declare(self, adapter: Adapter) -> None:
         await self._run("ZREM", _WITHDRAWN, msgspec.json.encode(adapter.withdrawal))
         await self._run("HSET", _DECLARED, adapter.name, msgspec.json.encode(adapter))

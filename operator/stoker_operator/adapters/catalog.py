@@ -37,9 +37,8 @@ class Catalog:
                 if self._is_dropped(adapter, resources):
                     self.retired.add(self.declared.pop(adapter.name).withdrawal)
             self.declared |= resources
-        if self.store:
-            with suppress(UnavailableError):
-                await self._sync(self.store, resources)
+        with suppress(UnavailableError):
+            await self.sync(resources)
 
     async def give_notice(self, withdrawals: list[Withdrawal]) -> None:
         """Returns once the routers have stopped sending these adapters' requests there."""
@@ -49,7 +48,10 @@ class Catalog:
                     await self.store.withdraw(withdrawal, _WITHDRAWN_SECONDS)
                 await asyncio.sleep(NOTICE_SECONDS)
 
-    async def _sync(self, store: AdapterStore, resources: Mapping[str, Adapter] | None) -> None:
+    async def sync(self, resources: Mapping[str, Adapter] | None) -> None:
+        """Write the resources to Redis, and read the rest. Raises if Redis is away."""
+        if not (store := self.store):
+            return
         stored = await store.declared()
         if resources is not None:
             for adapter in [each for each in stored.values() if self._is_dropped(each, resources)]:

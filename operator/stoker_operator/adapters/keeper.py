@@ -61,16 +61,19 @@ class Keeper:
         """It comes early when an engine has come up or has taken its steps."""
         await wait_for(self._is_due, ROUND_SECONDS)
 
+    async def observe(self, running: Iterable[tuple[Target, ServerInfo]]) -> list[EngineState]:
+        """The engines that have slots, and answer."""
+        self._track(running)
+        states = await asyncio.gather(*(engine.observe() for engine in self.engines.values()))
+        return [state for state in states if state]
+
     async def step(self, running: Iterable[tuple[Target, ServerInfo]]) -> None:
         """One round. It starts the steps, and does not wait for them."""
         waiting = dict(self._waiting)  # an earlier look may have been at the engine's last run
-        self._track(running)
-        engines = list(self.engines.values())
-        states = await asyncio.gather(*(engine.observe() for engine in engines))
+        answered = await self.observe(running)
         groups: dict[str, list[EngineState]] = defaultdict(list)
-        for engine, state in zip(engines, states, strict=True):
-            if state:
-                groups[engine.info.served_model_name].append(state)
+        for state in answered:
+            groups[self.engines[state.name].info.served_model_name].append(state)
         steps: dict[str, list[Step]] = defaultdict(list)
         catalog = self.catalog
         for model, group in groups.items():
@@ -80,7 +83,6 @@ class Keeper:
         for name, own in steps.items():
             self.engines[name].expect(own)
             self._tasks.start(self._take(self.engines[name], own))
-        answered = [state for state in states if state]
         settled = {state.name for state in answered if not state.is_busy} - steps.keys()
         self.is_settled = len(settled) == len(answered)
         for name in settled & waiting.keys():

@@ -16,6 +16,7 @@ from stoker.wire.constraints import FIELDS as CONSTRAINT_FIELDS
 from stoker_router.api import openapi
 from stoker_router.api.cors import Cors
 from stoker_router.api.health import Health
+from stoker_router.fleet.cards import Card
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.model import Model
 from stoker_router.http.errors import Response, RouterError, json_response
@@ -162,11 +163,12 @@ class ClientRoutes:
 
     async def _models(self, tenant: Tenant, request: Request) -> Response:
         cards = self._fleet.model_cards(tenant.models)
-        return json_response({"object": "list", "data": list(cards.values())})
+        shown = [card for card in cards.values() if _may_see(tenant, card)]
+        return json_response({"object": "list", "data": shown})
 
     async def _model(self, name: str, tenant: Tenant, request: Request) -> Response:
         model, adapter = self._fleet.resolve(name, tenant.models)
-        if card := model.cards.get(adapter or model.name):
+        if (card := model.cards.get(adapter or model.name)) and _may_see(tenant, card):
             return json_response(card)
         _require_replica(model)
         raise RouterError(404, "model_not_found", f"no replica lists the model {name[:200]!a}")
@@ -176,6 +178,12 @@ class ClientRoutes:
         model, _ = self._fleet.resolve(name, tenant.models)
         _require_replica(model)
         return json_response(model.identities[0].model_info)
+
+
+def _may_see(tenant: Tenant, card: Card) -> bool:
+    """An adapter's card has a parent. That of an alias has the adapter in its root."""
+    name = card["root"].rpartition(":")[2] if card.get("owned_by") == "stoker" else card["id"]
+    return not card.get("parent") or tenant.may_use(name)
 
 
 def _require_replica(model: Model) -> None:

@@ -41,6 +41,9 @@ class Fleet:
         self.discovered = asyncio.Event()
         #: Whether some pod has no address yet.
         self.has_pending_pods = False
+        #: The adapters that should be loaded, each with its model, and those that no longer should.
+        self.declared_adapters: dict[str, str] = {}
+        self.retired_adapters: Set[str] = set()
         self._settings = settings
         self._scheduler = scheduler
         self._metrics = metrics
@@ -127,6 +130,9 @@ class Fleet:
         """The model and the adapter for a request's `model`, among a tenant's models."""
         if name is not None and not isinstance(name, str):
             raise RouterError(400, "invalid_model", "`model` must be a string")
+        base = self.declared_adapters.get(name or "")
+        if base and name not in self.models and name not in self._scheduler.catalog.aliases:
+            name = f"{base}:{name}"  # its bare name holds while no replica lists it
         is_known = name in self.models or self._knows_every_worker()
         found = self._scheduler.resolve(name or DEFAULT_MODEL, allowed, is_known)
         if isinstance(found, Refusal):

@@ -1,7 +1,7 @@
 """One served model: keeps the scheduler's pool in step with the workers that serve it."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Set
 from contextlib import suppress
 from time import monotonic
@@ -53,6 +53,8 @@ class Model:
         self.account = MissAccount(name, metrics, settings.max_index_blocks, monotonic())
         self.pool.index.on_loss = self.account.history.lose
         self.keys_counted = children(metrics.keys, [name])
+        #: How long each adapter's requests have been open, since the operator was last told.
+        self.adapter_seconds: dict[str, float] = defaultdict(float)
         #: Seconds without any replica.
         self.empty_for = 0.0
         self.declared: Declaration | None = None
@@ -109,6 +111,13 @@ class Model:
             if not paths.isdisjoint((info.tokenizer_path or info.model_path, info.chat_template)):
                 loading.cancel()
                 self._loaded[name] = rendering, self._tasks.supervise(rendering.load)
+
+    def replicas_with(self, adapter: str) -> int:
+        """The serving replicas that have it loaded, as bits."""
+        groups = self.pool.bits_by_capabilities.items()
+        return (
+            sum(bits for each, bits in groups if adapter in each.adapters) & self.pool.serving_bits
+        )
 
     def rendering_of(self, info: ServerInfo) -> Rendering:
         """How a worker that says this of itself renders. A new one begins to load."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from time import monotonic
 
@@ -11,6 +11,7 @@ import msgspec
 from stoker.engine.upstream import ShortageError, UnreachableError, UpstreamError
 from stoker.runtime.tasks import wait_for
 from stoker.scheduling.replica import Capabilities, Replica
+from stoker.wire.reports import adapters_in
 from stoker_router.fleet.drain import Drain
 from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.fleet.model import Model
@@ -50,6 +51,8 @@ class Monitor:
         self._missed_probes = self._probes = 0
         self._work_done: dict[int, float] = {}
         self._missing_routes: set[str] = set()
+        self._declared: Set[str] = set()
+        self._withdrawn: Set[tuple[str, str]] = set()
         self._routes_checked_at: dict[str, float] = {}
         self._one_route_check = asyncio.Lock()
 
@@ -113,6 +116,12 @@ class Monitor:
     def end_drain(self) -> None:
         if self.drain and not self.worker.is_leaving:
             self.drain = None
+            self._publish()
+
+    def note_adapters(self, declared: Set[str], withdrawn: Set[tuple[str, str]]) -> None:
+        """The withdrawn names and paths no longer count as loaded here, though it lists them."""
+        if (declared, withdrawn) != (self._declared, self._withdrawn):
+            self._declared, self._withdrawn = declared, withdrawn
             self._publish()
 
     def mark_down(self, problem: str) -> None:
@@ -202,7 +211,8 @@ class Monitor:
         with suppress(UpstreamError, TimeoutError):  # routing works without these figures
             async with asyncio.timeout(limit):
                 await self._read_loads()
-                if self._probes % _PROBES_BETWEEN_CARDS == 0:
+                has_slots = worker.identity and worker.identity.info.adapter_slots
+                if has_slots or self._probes % _PROBES_BETWEEN_CARDS == 0:
                     await self._read_capabilities()
         if self._problem:
             log.info("worker %s is up", worker.name)
@@ -265,6 +275,11 @@ class Monitor:
         self._routes_checked_at[path] = monotonic()
         self._publish()
 
+    def _usable_adapters(self, identity: Identity, is_serving: bool) -> frozenset[str]:
+        """Nobody should wait for it to serve a declared one, which is soon loaded elsewhere."""
+        loaded = adapters_in(identity.cards, identity.info).items() - self._withdrawn
+        return frozenset(name for name, _ in loaded if is_serving or name not in self._declared)
+
     def _publish(self) -> None:
         identity, drain = self.worker.identity, self.drain
         is_handing_off = drain is not None and not drain.is_closed
@@ -274,7 +289,7 @@ class Monitor:
             assert self.model and identity
             capabilities = Capabilities(
                 identity.context_tokens,
-                identity.adapters,
+                self._usable_adapters(identity, is_serving),
                 endpoint.rendering.name,
                 frozenset(self._missing_routes),
                 pool=self.worker.group,

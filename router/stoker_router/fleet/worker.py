@@ -35,10 +35,6 @@ class Identity(msgspec.Struct, frozen=True):
     cards: dict[str, dict[str, Any]]
 
     @property
-    def adapters(self) -> frozenset[str]:
-        return frozenset(self.cards.keys() - {self.info.served_model_name})
-
-    @property
     def context_tokens(self) -> int:
         tokens = self.cards.get(self.info.served_model_name, {}).get("max_model_len")
         limit = tokens if isinstance(tokens, int) and tokens > 0 else UNLIMITED

@@ -11,6 +11,7 @@ from stoker_router.http import headers
 from stoker_router.http.errors import RouterError
 from stoker_router.http.memory import memory_of_body
 from stoker_router.http.server import Request
+from stoker_router.intake.adapters import apply_adapter_rules
 from stoker_router.proxy.call import Call, served_name
 from stoker_router.proxy.keying import Keying
 from stoker_router.settings import Settings
@@ -42,6 +43,8 @@ class Intake:
             fields.get("model"), served := served_name(call.model, adapter), adapter
         ):
             edits["model"] = served
+        if adapter or "lora_path" in fields:
+            edits |= apply_adapter_rules(call, fields, self._fleet.retired_adapters)
         if edits:
             body.change(edits)
         if is_true(fields.get("stream")) and api.can_stream:

@@ -12,6 +12,7 @@ from stoker.runtime.tasks import Tasks
 from stoker.wire.usage import Usage
 from stoker_router.handoff.kept import KeptRequests
 from stoker_router.metrics import Metrics
+from stoker_router.observe.adapters import count_for_adapter
 from stoker_router.observe.learner import Learner
 from stoker_router.observe.meter import Meter
 from stoker_router.observe.pools import count_for_pool
@@ -80,6 +81,8 @@ class Observer:
         if not retried:
             if call.api.computes:
                 self._meter.count(attempt, usage)
+            if call.adapter:
+                count_for_adapter(self._metrics, attempt, usage, now)
             tenant = call.tenant.metrics
             tenant.requests("ok" if outcome < 400 else "left" if outcome == 499 else "failed").inc()
             if first and outcome < 400:
@@ -148,6 +151,7 @@ def _fields(
         "tenant": call.tenant.metrics.name,
         "route": call.api.path,
         "model": call.model.name,
+        "adapter": call.adapter[:128] or None,
         "replica": attempt.endpoint.replica.name,
         "reason": str(attempt.lease.choice.reason),
         "status": outcome,

@@ -8,6 +8,7 @@ from time import monotonic
 
 from stoker.scheduling.bookings import Lease
 from stoker.scheduling.demand import Cause, Refusal
+from stoker.wire.apis import Shape
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.model import Model
 from stoker_router.http.errors import RouterError
@@ -81,5 +82,12 @@ class Detours:
         for name in declared.fallback:
             with suppress(RouterError):
                 model, adapter = self._fleet.resolve(name, call.tenant.models)
-                if model.pool.serving and model is not call.model:
+                is_usable = not adapter or _runs_adapter(call, adapter, self._fleet)
+                if model.pool.serving and model is not call.model and is_usable:
                     yield model, adapter
+
+
+def _runs_adapter(call: Call, adapter: str, fleet: Fleet) -> bool:
+    """These two routes would run the base model for `MODEL:ADAPTER`."""
+    reads_it = call.api.shape not in (Shape.GENERATE, Shape.RESPONSES)
+    return reads_it and call.tenant.may_use(adapter) and adapter not in fleet.retired_adapters

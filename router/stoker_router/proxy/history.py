@@ -21,3 +21,4 @@ class CallHistory:
     refused_by: list[str] = field(default_factory=list)
     #: Replicas that its connection was lost to.
     lost_on: list[Endpoint] = field(default_factory=list)
+    has_waited_for_adapter: bool = False

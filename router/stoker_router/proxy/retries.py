@@ -7,6 +7,7 @@ from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.worker import ROUTE_REFUSALS
 from stoker_router.http.exchange import AnswerTooLargeError, Exchange, SilenceError
 from stoker_router.proxy.attempt import Attempt
+from stoker_router.proxy.missing_adapter import find_adapter, lacks_adapter
 
 _WORTH_ANOTHER_REPLICA = frozenset({429, 500, 502, 503, 504})
 _TOO_LONG = re.compile(rb"context length|maximum allowed length")
@@ -45,6 +46,8 @@ class Retries:
                 monitor.mark_down(str(exchange.error))
         elif exchange.outcome in ROUTE_REFUSALS and failed.call.body and monitor:
             unfit = [replica.name] if await monitor.refuses_route(failed.call.api.path) else []
+        elif exchange.outcome == 400 and lacks_adapter(failed):
+            return await find_adapter(failed, self._fleet)
         elif exchange.outcome == 400 and _TOO_LONG.search(exchange.held()[:1024]):
             # The router's count was too low, so only a larger context can help.
             unfit = [

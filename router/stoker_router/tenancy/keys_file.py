@@ -35,6 +35,7 @@ class Entry(BaseModel):
     priority: int = Field(default=0, ge=-1000, le=1000)
     #: None allows them all.
     models: list[str] | None = None
+    adapters: list[str] | None = None
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
     isolated: bool | None = None
@@ -50,7 +51,7 @@ class Entry(BaseModel):
             raise ValueError("give a list of schemas' names, each of which may end with *")
         return schemas
 
-    @field_validator("models")
+    @field_validator("models", "adapters")
     @classmethod
     def _are_names(cls, models: list[str] | None) -> list[str] | None:
         models = models and [name.strip() for name in models]
@@ -118,7 +119,7 @@ def _entry(name: str, node: Node) -> tuple[Entry, list[Node]]:
     fields = _fields(node, "a tenant must be a mapping, such as {keys: [...]}")
     _check_names(fields, list(Entry.model_fields), f"tenant {name}")
     values = {field: _value(value) for field, (_, value) in fields.items()}
-    for field in ("keys", "models", "schemas"):
+    for field in ("keys", "models", "adapters", "schemas"):
         if isinstance(values.get(field), str) and values[field]:
             values[field] = [values[field]]
     try:

@@ -23,10 +23,14 @@ class Tenant:
     is_isolated: bool = False
     #: The names that it may register. One that ends with * stands for all that begin so.
     schemas: tuple[str, ...] = ()
+    adapters: frozenset[str] | None = None
     requests: Bucket | None = None
     tokens: Bucket | None = None
     #: The requests and tokens that the other routers have not been told of yet.
     unshared: list[int] = field(default_factory=lambda: [0, 0])
+
+    def may_use(self, adapter: str) -> bool:
+        return self.adapters is None or adapter in self.adapters
 
     def count_request(self) -> None:
         if self.requests or self.tokens:

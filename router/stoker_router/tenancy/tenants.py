@@ -158,6 +158,7 @@ class Tenants:
             self._metrics.of_tenant(label, is_anonymous),
             None if entry.models is None else frozenset(entry.models),
             self._settings.isolate_tenants if entry.isolated is None else entry.isolated,
+            adapters=None if entry.adapters is None else frozenset(entry.adapters),
         )
 
 
