@@ -1,4 +1,4 @@
-"""A platform team's week, with two models in simulated pods."""
+"""A platform team's week, with two models and an adapter in simulated pods."""
 
 import asyncio
 import json
@@ -21,6 +21,12 @@ from tests.test_docs import blocks
 pytestmark = pytest.mark.timeout(900)
 TENANTS = {"search": {"keys": ["search"], "models": ["smol"]}, "reports": {"keys": ["reports"]}}
 SMALL = "stoker-pool-small"
+ADAPTER = {
+    "apiVersion": "stoker.dev/v1alpha1",
+    "kind": "ModelAdapter",
+    "metadata": {"name": "sql"},
+    "spec": {"model": "small", "source": "/adapters/volume/sql"},
+}
 #: A killed router loses its last second. The rest is for a loaded machine.
 LOST_SECONDS = 1 + 2
 
@@ -89,7 +95,7 @@ async def release(space, engine_dir, tmp_path):
     small = {"model": "small", "autoscaling": {"kind": "external", "minReplicas": 0}}
     values = {
         "poolDefaults": shared,
-        "pools": {"small": small},
+        "pools": {"small": small | {"adapters": {"slots": 2}}},
         "models": {"smol": {"aliases": ["gpt-4o-*"], "split": {"default": 100}}},
         "router": {"keysSecret": {"name": "tenants"}},
         "operator": {"replicas": 1},
@@ -163,7 +169,9 @@ async def ledger(release, admin):
 async def test_aliases_a_canary_scaling_to_zero_and_a_ledger_that_adds_up(
     bed, space, release, scraper
 ):
+    await space.apply(ADAPTER)
     await release.install()
+    await space.kubectl("wait", "--for=condition=Ready", "modeladapter/sql", "--timeout=2m")
     await point_at_pods(scraper, release, ["router"])
     processes, clients = await router_processes(release), Clients(await routers_of(release, bed))
     survivor, victim = clients.routers
@@ -198,19 +206,21 @@ async def test_aliases_a_canary_scaling_to_zero_and_a_ledger_that_adds_up(
     cards = (await fresh.get("/v1/models", **as_tenant("reports"))).json["data"]
     assert [card["id"] for card in cards] == ["small", "smol"]
     async with asyncio.TaskGroup() as waking:
-        waking.create_task(clients.ask(fresh, "reports", chat(model="small")))
+        # The engine refuses the adapter until the operator has loaded it again.
+        for name in ("small", "small:sql"):
+            waking.create_task(clients.ask(fresh, "reports", chat(model=name)))
         await scale_as_keda_would(release, scraper, 1)
     assert condition(await space.get("pod", f"{SMALL}-0"), "stoker.dev/warm")["status"] == "True"
 
     death = max(answer.at for answer in clients.answers if answer.router == victim.url)
     safe = [a for a in clients.answers if a.router != victim.url or a.at < death - LOST_SECONDS]
     least, most = sums(safe), sums(clients.answers)
+    assert most.keys() == {("search", "smol"), ("reports", "small"), ("reports", "small:sql")}
     admin, _ = await routers_of(release, bed, 29000)
 
     async def has_every_row():
         return (found := await ledger(release, admin)).keys() == most.keys() and found
 
-    found = await soon(has_every_row)
-    print(f"the clients counted {most}\nthe ledger has {found}")
-    for row, counts in found.items():
+    for row, counts in (await soon(has_every_row)).items():
+        print(*row, f"{counts['requests']} of {most[row]['requests']} requests are in the ledger")
         assert least[row] <= counts <= most[row]

@@ -27,3 +27,12 @@ def test_a_gated_pod_whose_model_is_not_known_yet_waits_while_others_serve():
 
 def test_a_ready_pod_that_does_not_answer_holds_no_gated_one_back():
     assert routable_pods([pod(ready=True), pod("b")], {"b": "m"}, NOW, 60) == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("up_for", "models", "expected"), [(29, {"a": "m"}, ""), (31, {"a": "m"}, "a"), (31, {}, "")]
+)
+def test_the_first_pod_of_a_model_whose_requests_can_wait_has_time_to_warm(
+    up_for, models, expected
+):
+    assert routable_pods([pod(up_for=up_for)], models, NOW, 60, {"m": 30}) == set(expected)
