@@ -45,6 +45,7 @@ class Metrics:
         self._of_load()
         self._of_models()
         self._of_splits()
+        self._of_roles()
         self._of_handoffs()
         self._of_schemas()
         self._of_adapters()
@@ -225,6 +226,25 @@ class Metrics:
         )
         self.pool_time = histogram(
             "pool_request_seconds", "From arrival to the end of such an answer.", _SECONDS, *labels
+        )
+
+    def _of_roles(self) -> None:
+        gauge, labels = self._gauge, ("model", "role")
+        self.role_replicas = gauge(
+            "role_replicas", "Healthy replicas by role: prefill, decode or both.", *labels
+        )
+        self.role_requests = gauge("role_requests", "This router's open requests there.", *labels)
+        self.role_memory = gauge(
+            "role_memory_ratio", "The share of their KV memory that requests hold.", *labels
+        )
+        self.transfers = gauge(
+            "transfers",
+            "Prompts on prefill replicas: waiting for room on the decode side, or sending.",
+            "model",
+            "stage",
+        )
+        self.transfer_time = gauge(
+            "transfer_seconds", "The slowest of the prefill replicas' latest transfers.", "model"
         )
 
     def _of_handoffs(self) -> None:

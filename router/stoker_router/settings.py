@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from stoker.errors import StokerError
-from stoker.runtime.settings import check_keys, check_logging, check_worker_url, flag
+from stoker.runtime.settings import check_keys, check_logging, check_worker_url, flag, worker_names
 from stoker.scheduling.index import DEFAULT_MAX_BLOCKS
 from stoker.scheduling.placement import Policy
 from stoker.scheduling.scheduler import Options
@@ -30,6 +30,13 @@ class Settings:
     worker_urls: tuple[str, ...] = flag((), "the SGLang servers; /workers adds more", "URL")
     service_discovery: bool = flag(False, "find the servers among Kubernetes pods", "")
     selector: tuple[str, ...] = flag((), "the pods' labels", "KEY=VALUE")
+    pd_disaggregation: bool = flag(False, "not needed: each worker says what its role is", "")
+    prefill: tuple[str, ...] = flag(
+        (), "more workers; a number after one replaces the bootstrap port that it reports", "URL"
+    )
+    decode: tuple[str, ...] = flag((), "more workers", "URL")
+    prefill_selector: tuple[str, ...] = flag((), "the labels of more pods", "KEY=VALUE")
+    decode_selector: tuple[str, ...] = flag((), "the labels of more pods", "KEY=VALUE")
     service_discovery_namespace: str | None = flag(None, "by default the router's own", "NAME")
     service_discovery_port: int = flag(30000, "the pods' port", "PORT", least=1, most=65535)
     warm_deadline_secs: float = flag(
@@ -144,6 +151,27 @@ class Settings:
         return self.prometheus_host or self.host
 
     @property
+    def workers(self) -> dict[str, int | None]:
+        """Each URL that a flag gives, with the bootstrap port that follows it."""
+        workers = dict.fromkeys(worker_names((*self.worker_urls, *self.decode)))
+        url = None
+        for word in map(str.strip, self.prefill):
+            if "://" in word:
+                workers[url := worker_names([word])[0]] = None
+                continue
+            is_port = re.fullmatch("[0-9]{1,5}", word) and 0 < int(word) < 2**16
+            if not (url and (is_port or word.lower() == "none")):
+                raise StokerError("--prefill takes http://HOST:PORT, and after it at most one port")
+            workers[url], url = int(word) if is_port else None, None
+        return workers
+
+    @property
+    def selectors(self) -> list[set[str]]:
+        """A pod is a worker if it has all the labels of any one."""
+        given = self.selector, self.prefill_selector, self.decode_selector
+        return [set(labels) for labels in given if labels]
+
+    @property
     def has_keys(self) -> bool:
         return bool(self.api_key or self.client_key or self.keys_file)
 
@@ -159,11 +187,11 @@ class Settings:
         )
 
     def __post_init__(self) -> None:
-        if self.worker_urls and self.service_discovery:
+        if self.workers and self.service_discovery:
             raise StokerError("two sources of workers: give --worker-urls or --service-discovery")
-        if self.service_discovery and not self.selector:
+        if self.service_discovery and not self.selectors:
             raise StokerError("--service-discovery needs --selector, such as app=sglang")
-        for term in self.selector:
+        for term in (*self.selector, *self.prefill_selector, *self.decode_selector):
             if not re.fullmatch(r"[\w./-]+=[\w.-]*", term, re.ASCII):
                 raise StokerError(f"--selector takes labels as KEY=VALUE, which {term!r} is not")
         for origin in self.cors_allowed_origins:
@@ -172,7 +200,7 @@ class Settings:
                 raise StokerError(problem)
         if self.learn and not self.redis_url:
             raise StokerError("--learn needs --redis-url, where what is learned is kept")
-        for url in self.worker_urls:
+        for url in self.workers:
             check_worker_url(url)
             if self.picker_port is not None and not _IP_AND_PORT.fullmatch(url.strip()):
                 problem = f"a gateway reaches workers as http://IP:PORT, which {url!r} is not"

@@ -10,7 +10,7 @@ from stoker.prompts.keyer import Keyer
 from stoker.prompts.verification import Question, own_ids
 from stoker.runtime.checks import Check, Level
 from stoker.wire.apis import CHAT, Shape
-from stoker.wire.reports import ServerInfo
+from stoker.wire.reports import Role, ServerInfo
 from stoker_router.fleet.worker import Worker
 
 _SECONDS = 10
@@ -19,16 +19,49 @@ _TEXT = "Größe 42:  7 naïve tokens, 你好,\n\tand an end."
 _MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": _TEXT}]
 _TOOL = {"name": "weather", "description": "Look it up.", "parameters": {"type": "object"}}
 _TOOLS = [{"type": "function", "function": _TOOL}]
+_SAME_ON_BOTH_SIDES = ("disaggregation_transfer_backend", "page_size", "chat_template")
 
 KeyerFor = Callable[[ServerInfo], Awaitable[Keyer]]
 
 
 async def examine(workers: Sequence[Worker], keyer_for: KeyerFor) -> list[Check]:
-    found = await asyncio.gather(*(_examine(worker, keyer_for) for worker in workers))
-    return [check for checks in found for check in checks]
+    infos: dict[str, ServerInfo] = {}
+    found = await asyncio.gather(*(_examine(worker, keyer_for, infos) for worker in workers))
+    return [check for checks in found for check in checks] + list(
+        _pairs(dict(sorted(infos.items())))
+    )
 
 
-async def _examine(worker: Worker, keyer_for: KeyerFor) -> list[Check]:
+def _pairs(infos: dict[str, ServerInfo]) -> Iterator[Check]:
+    """Each prefill worker must be able to send to each decode worker of its model."""
+    for name, info in infos.items():
+        if info.role is Role.WHOLE:
+            continue
+        other, model = (
+            Role.DECODE if info.role is Role.PREFILL else Role.PREFILL,
+            info.served_model_name,
+        )
+        partners = {
+            n: i for n, i in infos.items() if (i.role, i.served_model_name) == (other, model)
+        }
+        if not partners:
+            problem = f"is a {info.role} worker, and {model} has no {other} worker"
+            fix = f"Start one with --disaggregation-mode {other} and the same model name."
+            yield Check(Level.ERROR, "partner", name, problem, fix)
+        for field in _SAME_ON_BOTH_SIDES if info.role is Role.PREFILL else ():
+            if unlike := [
+                n for n, i in partners.items() if getattr(i, field) != getattr(info, field)
+            ]:
+                flag = f"--{field.replace('_', '-')}"
+                problem = f"has another {flag} than the decode worker {unlike[0]}"
+                yield Check(Level.ERROR, "partner", name, problem, f"Give both the same {flag}.")
+
+
+async def _examine(
+    worker: Worker, keyer_for: KeyerFor, infos: dict[str, ServerInfo]
+) -> list[Check]:
+    """What the worker says of itself is added to `infos`."""
+
     def failed(problem: str, fix: str) -> list[Check]:
         return [Check(Level.ERROR, "replica", worker.name, problem, fix)]
 
@@ -42,6 +75,7 @@ async def _examine(worker: Worker, keyer_for: KeyerFor) -> list[Check]:
         return failed(str(error) or "does not answer", fix)
     except UpstreamError as error:
         return failed(str(error), "It must be SGLang, with the --api-key that Stoker has.")
+    infos[worker.name] = info
     if problem := await worker.route_problem(CHAT.path):
         return failed(problem, "Check its --api-key, and any proxy that stands in front of it.")
     found = [*_flags(info), *await _prompts(worker, info, await keyer_for(info))]
@@ -55,7 +89,7 @@ def _flags(info: ServerInfo) -> Iterator[tuple[Level, str, str, str]]:
         yield Level.WARNING, "version", problem, "Upgrade it to 0.5.23 or later."
     if info.is_embedding:
         return
-    if info.disable_radix_cache:
+    if info.disable_radix_cache and info.role is not Role.DECODE:
         problem = "has its prefix cache turned off"
         yield Level.ERROR, "radix_cache", problem, "Remove --disable-radix-cache."
     if not info.enable_cache_report:

@@ -5,7 +5,7 @@ from time import time
 
 from stoker.kube.api import Kube
 from stoker.kube.informer import Informer
-from stoker.kube.pods import read_pod, routable_pods
+from stoker.kube.pods import Pod, read_pod, routable_pods
 from stoker.runtime.tasks import wait_for
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.settings import Settings
@@ -19,7 +19,10 @@ class Discovery:
     """
 
     def __init__(self, kube: Kube, settings: Settings, fleet: Fleet) -> None:
-        self.pods = Informer(kube, kube.path("v1", "pods"), ",".join(settings.selector), read_pod)
+        # The API server takes only one selector, so it gets what they all have in common.
+        common = ",".join(sorted(set.intersection(*settings.selectors)))
+        self.pods = Informer(kube, kube.path("v1", "pods"), common, read_pod)
+        self._selectors = settings.selectors
         self._settings = settings
         self._fleet = fleet
         self._incarnations: dict[str, object] = {}
@@ -33,12 +36,17 @@ class Discovery:
             self._fleet.listed.set()
             await wait_for(self._changed, 0.25)
 
+    def _selects(self, pod: Pod) -> bool:
+        if len(self._selectors) == 1:
+            return True
+        labels = {f"{name}={value}" for name, value in pod.metadata.labels.items()}
+        return any(selector <= labels for selector in self._selectors)
+
     def _apply(self) -> None:
         fleet, port = self._fleet, self._settings.service_discovery_port
-        pods = {n: p for n, p in self.pods.items.items() if p.status.ip and not p.is_follower}
-        fleet.has_pending_pods = any(
-            not (p.status.ip or p.is_leaving) for p in self.pods.items.values()
-        )
+        selected = [pod for pod in self.pods.items.values() if self._selects(pod)]
+        pods = {pod.name: pod for pod in selected if pod.status.ip and not pod.is_follower}
+        fleet.has_pending_pods = any(not (pod.status.ip or pod.is_leaving) for pod in selected)
         for name, incarnation in list(self._incarnations.items()):
             if name not in pods or pods[name].incarnation(port) != incarnation:
                 del self._incarnations[name]

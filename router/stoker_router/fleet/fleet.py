@@ -7,7 +7,6 @@ from time import monotonic
 from typing import Any
 
 from stoker.gossip import Warmed
-from stoker.runtime.settings import worker_names
 from stoker.runtime.tasks import Tasks
 from stoker.scheduling.demand import Refusal
 from stoker.scheduling.names import DEFAULT_MODEL
@@ -55,8 +54,9 @@ class Fleet:
         self._worker_pools: Mapping[str, str] = {}
 
     def start(self) -> None:
-        for url in worker_names(self._settings.worker_urls):
+        for url, bootstrap_port in self._settings.workers.items():
             self.add(url, url)
+            self.monitors[url].worker.given_bootstrap_port = bootstrap_port
         if not self._settings.service_discovery:
             self.listed.set()
         self._tasks.supervise(self._tick_forever)
@@ -154,7 +154,7 @@ class Fleet:
         for monitor in list(self.monitors.values()):
             await monitor.probed.wait()
         # In a cluster, a router must be able to turn ready before any engine has.
-        while self._settings.worker_urls and not self.can_serve:  # noqa: ASYNC110
+        while self._settings.workers and not self.can_serve:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         self.discovered.set()
 

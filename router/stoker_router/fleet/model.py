@@ -14,13 +14,14 @@ from stoker.scheduling.mirror import CacheMirror
 from stoker.scheduling.pool_demand import PoolDemand
 from stoker.scheduling.scheduler import Scheduler
 from stoker.scheduling.traits import traits_of
-from stoker.wire.reports import ServerInfo
+from stoker.wire.reports import Role, ServerInfo
 from stoker_router.fleet.account import MissAccount
 from stoker_router.fleet.cards import own_card
 from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.fleet.keyers import Keyers
 from stoker_router.fleet.kv_follower import KvFollower
 from stoker_router.fleet.rendering import Rendering, rendering_name
+from stoker_router.fleet.roles import watch_roles
 from stoker_router.fleet.warmed import RecentlyWarmed
 from stoker_router.fleet.worker import Identity, Worker
 from stoker_router.metrics import Metrics, ReplicaMetrics, children
@@ -69,6 +70,7 @@ class Model:
         self._keyers = keyers
         self._warmed = warmed
         metrics.watch_model(name, self.pool, self.queue, self.pacer)
+        watch_roles(metrics, name, self.pool)
         metrics.asleep.labels(name).set_function(lambda: self.is_asleep)
         metrics.waking.labels(name).set_function(lambda: self.demand.waking)
 
@@ -192,7 +194,8 @@ class Model:
         for unused in set(self.renderings) - uses.keys():
             self._loaded.pop(unused.name)[1].cancel()
         self.renderings = sorted(uses, key=lambda rendering: (-uses[rendering], rendering.name))
-        fills = (self.pool.index.fill(endpoint.replica.bit) for endpoint in endpoints)
+        caching = (each.replica for each in endpoints if each.info.role is not Role.DECODE)
+        fills = (self.pool.index.fill(replica.bit) for replica in caching)
         self.account.history.capacity = sum(capacity for _, capacity in fills)
         for endpoint in endpoints:
             if endpoint.mirror is not None:

@@ -11,7 +11,7 @@ import msgspec
 from stoker.engine.upstream import ShortageError, UnreachableError, UpstreamError
 from stoker.runtime.tasks import wait_for
 from stoker.scheduling.replica import Capabilities, Replica
-from stoker.wire.reports import adapters_in
+from stoker.wire.reports import Role, adapters_in
 from stoker_router.fleet.drain import Drain
 from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.fleet.model import Model
@@ -27,6 +27,8 @@ _MISSED_PROBES_BEFORE_DOWN = 3
 _REPLACED_SECONDS = 1800
 #: Adapters come and go while a worker runs. The rest of its identity is 40 KB, and rarely changes.
 _PROBES_BETWEEN_CARDS, _PROBES_BETWEEN_IDENTITIES = 3, 60
+#: Outside Kubernetes too, each role has a demand of its own.
+_POOL_BY_ROLE = {Role.WHOLE: "", Role.PREFILL: "prefill", Role.DECODE: "decode"}
 
 
 class Monitor:
@@ -292,7 +294,7 @@ class Monitor:
                 self._usable_adapters(identity, is_serving),
                 endpoint.rendering.name,
                 frozenset(self._missing_routes),
-                pool=self.worker.group,
+                pool=self.worker.group or _POOL_BY_ROLE[self.worker.role],
             )
             self.model.pool.update(endpoint.replica.name, is_serving, capabilities)
             self.model.pool.set_draining(endpoint.replica.name, drain is not None, is_handing_off)

@@ -11,7 +11,7 @@ from stoker.engine.client import AnswerError, EngineClient
 from stoker.engine.upstream import ShortageError, UpstreamError
 from stoker.prompts.dialect import Dialect
 from stoker.scheduling.speeds import UNLIMITED
-from stoker.wire.reports import IS_BUSY, ServerInfo
+from stoker.wire.reports import IS_BUSY, Role, ServerInfo
 from stoker_router.http.exchange import Exchange
 
 #: Statuses that a worker gives to every request when its key, its address or its version is wrong.
@@ -64,11 +64,23 @@ class Worker(EngineClient):
         self.group = ""
         #: Its address on each node, by the node's rank. Only discovery knows any but the first.
         self.node_hosts = {0: self.upstream.host}
+        #: Given by flag, in place of the one that it reports.
+        self.given_bootstrap_port: int | None = None
         self._aborts: set[asyncio.Task[None]] = set()
 
     @property
     def generates(self) -> bool:
         return self.generation_problem is None
+
+    @property
+    def role(self) -> Role:
+        return self.identity.info.role if self.identity else Role.WHOLE
+
+    @property
+    def bootstrap_port(self) -> int | None:
+        """Where a decode replica asks this worker for a prompt."""
+        assert self.identity
+        return self.given_bootstrap_port or self.identity.info.disaggregation_bootstrap_port
 
     def note_progress(self) -> None:
         self.progress_at = monotonic()
@@ -131,8 +143,11 @@ class Worker(EngineClient):
 
     async def _generate_one_token(self) -> str | None:
         path = "/encode" if self.identity and self.identity.info.is_embedding else "/generate"
+        body = _ONE_TOKEN
+        if self.role is not Role.WHOLE:  # only its own check runs without a partner
+            path, body = "/health_generate", b""
         try:
-            status, answer = await self.call(path, _ONE_TOKEN)
+            status, answer = await self.call(path, body)
         except ShortageError:
             raise
         except UpstreamError:

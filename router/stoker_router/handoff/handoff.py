@@ -146,4 +146,7 @@ def _is_last(monitor: Monitor) -> bool:
         return False
     pool = monitor.model.pool
     own = sum(replica.bit for replica in monitor.replicas)
-    return not pool.serving_bits & ~pool.draining_bits & ~own
+    others = (
+        sum(each.bit for each in pool.decoders) if own & pool.decode_bits else pool.serving_bits
+    )
+    return not others & ~pool.draining_bits & ~own

@@ -95,6 +95,8 @@ class Observer:
                 endpoint.rendering.keyer.media_sizes.learn(key, usage.prompt)
         if call.pools and _has_reached_replica(attempt):
             count_for_pool(self._metrics, attempt, usage, now)
+        if outcome >= 400:
+            endpoint = attempt.at_fault
         # A replica that has left has taken its series with it.
         if call.model.pool.has(endpoint.replica) and _has_reached_replica(attempt):
             metrics = endpoint.metrics
@@ -153,6 +155,7 @@ def _fields(
         "model": call.model.name,
         "adapter": call.adapter[:128] or None,
         "replica": attempt.endpoint.replica.name,
+        "decode": attempt.lease.decoder and attempt.lease.decoder.name,
         "reason": str(attempt.lease.choice.reason),
         "status": outcome,
         "retried": retried or None,

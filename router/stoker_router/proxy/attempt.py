@@ -1,11 +1,13 @@
 """One try of a call on one replica."""
 
 from time import monotonic
+from typing import Any
 
 from stoker.engine.upstream import StaleConnectionError, UnreachableError, UpstreamError
 from stoker.misses.history import Recall
 from stoker.scheduling.bookings import Lease
 from stoker.wire.usage import Usage
+from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.http.errors import RouterError
 from stoker_router.http.exchange import AnswerTooLargeError, Exchange
 from stoker_router.proxy import edits
@@ -18,7 +20,7 @@ class Attempt:
 
     __slots__ = (
         "adds_usage", "call", "endpoint", "exchange", "first_token_at", "history", "lease",
-        "recall", "request_id",
+        "more_edits", "recall", "request_id",
     )  # fmt: skip
 
     def __init__(self, call: Call, lease: Lease, history: CallHistory) -> None:
@@ -29,6 +31,7 @@ class Attempt:
         self.adds_usage = edits.adds_usage(call, endpoint)
         self.exchange = Exchange(call.api.shape, self.adds_usage, call.allowance)
         self.request_id = edits.new_request_id(call, endpoint)
+        self.more_edits: dict[str, Any] | None = None
         self.first_token_at: float | None = None
         #: What the fleet had seen of its prompt before it was answered.
         self.recall = Recall()
@@ -36,6 +39,11 @@ class Attempt:
     @property
     def routing_headers(self) -> bytes:
         return routing_headers(self.call, self.lease)
+
+    @property
+    def at_fault(self) -> Endpoint:
+        """The replica that has failed, if one has."""
+        return self.endpoint
 
     async def send(self) -> None:
         """Returns at the first output, or at the end if that comes first."""
@@ -52,9 +60,8 @@ class Attempt:
 
     def end(self) -> Usage | None:
         """Hang up if the answer is still coming, and close the lease."""
-        exchange, computes = self.exchange, self.call.api.computes
-        self.endpoint.worker.end_exchange(exchange, self.request_id, computes)
-        usage = exchange.usage() if computes else None
+        self._hang_up()
+        usage = self.exchange.usage() if self.call.api.computes else None
         if usage and usage.cached is None and self.endpoint.info.enable_cache_report:
             usage = usage._replace(cached=0)  # some routes leave a zero out
         self.lease.close(monotonic(), usage)
@@ -69,10 +76,13 @@ class Attempt:
         code = "replica_timeout" if status == 504 else "replica_failed"
         return RouterError(status, code, f"the replica {error}", self.routing_headers)
 
+    def _hang_up(self) -> None:
+        self.endpoint.worker.end_exchange(self.exchange, self.request_id, self.call.api.computes)
+
     async def _send(self, fresh: bool) -> None:
         call, exchange, worker = self.call, self.exchange, self.endpoint.worker
         headers, body = edits.headers_and_body(
-            call, self.endpoint, self.request_id, self.adds_usage
+            call, self.endpoint, self.request_id, self.adds_usage, self.more_edits
         )
         try:
             exchange.connection = await worker.upstream.send(

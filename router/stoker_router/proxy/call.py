@@ -58,6 +58,8 @@ class Call:
     pinned: str | None = None
     #: As in `Demand`.
     allowed: Collection[str] | None = None
+    #: False if a gateway sends it, which can reach only one replica.
+    may_pair: bool = True
     constraint: Constraint | None = None
     #: Whether it asks for the rest of an answer whose beginning the client has.
     is_continuation: bool = False
@@ -148,6 +150,8 @@ def routing_headers(call: Call, lease: Lease) -> bytes:
     name, reason = lease.replica.name, lease.choice.reason
     pool = lease.replica.capabilities.pool if call.pools else ""
     of_model = _model_headers(served_name(call.model, call.adapter[:LONGEST_NAME]), pool)
+    if lease.decoder:
+        of_model += f"x-stoker-decode: {lease.decoder.name}\r\n"
     return f"x-stoker-replica: {name}\r\nx-stoker-reason: {reason}\r\n{of_model}".encode()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from time import monotonic
 from typing import Protocol
 
@@ -19,6 +20,7 @@ from stoker_router.proxy.call import Call
 from stoker_router.proxy.detours import Detours
 from stoker_router.proxy.grammars import Grammars
 from stoker_router.proxy.history import CallHistory
+from stoker_router.proxy.paired import PairedAttempt, runs_on
 from stoker_router.proxy.retries import Retries, is_retryable
 from stoker_router.proxy.scheduling import AsyncScheduler
 
@@ -58,7 +60,7 @@ class Dispatcher:
 
         `send` takes the place of the router's own tries. It must `confirm` an answer.
         """
-        send = send or self._send_with_retries
+        call.may_pair, send = send is None, send or self._send_with_retries
         call.model.demand.was_asked = True
         if not call.model.pool.serving:
             await self._detours.wait_for_replica(call)
@@ -116,20 +118,20 @@ class Dispatcher:
             if history.charged_tokens:
                 call.tenant.spend(0, -history.charged_tokens)
             raise
-        return Attempt(call, result, history)
+        return _attempt(call, result, history)
 
     async def _next_attempt(self, failed: Attempt, call: Call) -> Attempt | None:
         """An attempt on another replica, if one is left. The failed one is then closed."""
         result = await self._acquire(call, failed.history, is_first_try=False)
         if isinstance(result, Lease):
             self.close(failed, retried=True)
-            return Attempt(call, result, failed.history)
+            return _attempt(call, result, failed.history)
         is_invalid = 400 <= failed.exchange.outcome < 429
         if is_invalid or (found := await self._fall_back(call, failed.history)) is None:
             return None
         self.close(failed, retried=True)  # while the call is still its own model's
         call.fall_back_to(found[0])
-        return Attempt(call, found[1], failed.history)
+        return _attempt(call, found[1], failed.history)
 
     async def _fall_back(self, call: Call, history: CallHistory) -> tuple[Call, Lease] | None:
         acquire = partial(self._acquire, history=history, is_first_try=True)
@@ -143,6 +145,9 @@ class Dispatcher:
         if call.grammar:
             last_resort += self._grammars.failed_on(call.grammar, call.model)
         demand = call.demand(is_first_try, history.unfit + history.refused_by, last_resort)
+        if call.model.pool.prefill_bits and call.may_pair:
+            demand.runs_on = runs_on(call)
+            demand.last_resort = [*last_resort, *chain(*history.failed_pairs)]
         result = await self._scheduler.acquire(demand, call.tenant.metrics)
         call.pools = demand.pools
         # Its grammar may have killed replicas while it waited.
@@ -200,3 +205,7 @@ class Dispatcher:
     def _load_changed(self) -> None:
         self.announce_load()
         self._scheduler.poll()
+
+
+def _attempt(call: Call, lease: Lease, history: CallHistory) -> Attempt:
+    return (PairedAttempt if lease.decoder else Attempt)(call, lease, history)

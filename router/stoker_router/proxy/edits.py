@@ -33,7 +33,11 @@ def new_request_id(call: Call, endpoint: Endpoint) -> str | None:
 
 
 def headers_and_body(
-    call: Call, endpoint: Endpoint, request_id: str | None, with_usage: bool
+    call: Call,
+    endpoint: Endpoint,
+    request_id: str | None,
+    with_usage: bool,
+    more: dict[str, Any] | None = None,
 ) -> tuple[bytes, bytes]:
     headers = call.headers + endpoint.worker.credentials
     if call.body is None:
@@ -54,4 +58,4 @@ def headers_and_body(
             edits["routed_dp_rank"] = endpoint.rank
     if api.id_field:
         edits[api.id_field] = request_id
-    return headers, call.body.edited(edits)
+    return headers, call.body.edited(edits | more if more else edits)

@@ -74,7 +74,7 @@ class Grammars:
 
     async def judge_failure(self, digest: str, failed: Attempt, may_retry: bool) -> bool:
         """Note what this failure says of its grammar, and return whether to try again."""
-        exchange, endpoint = failed.exchange, failed.endpoint
+        exchange, endpoint = failed.exchange, failed.at_fault
         if type(exchange.error) is UpstreamError:
             name = endpoint.worker.name
             await self._trials.note_lost_connection(Trial(digest), name, endpoint.has_died)

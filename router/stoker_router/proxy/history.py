@@ -19,6 +19,8 @@ class CallHistory:
     unfit: list[str] = field(default_factory=list)
     #: Replicas that answered with an error.
     refused_by: list[str] = field(default_factory=list)
+    #: Both replicas of each transfer that failed. Either may have been the cause, or neither.
+    failed_pairs: list[tuple[str, str]] = field(default_factory=list)
     #: Replicas that its connection was lost to.
     lost_on: list[Endpoint] = field(default_factory=list)
     has_waited_for_adapter: bool = False

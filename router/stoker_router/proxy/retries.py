@@ -37,8 +37,8 @@ class Retries:
 
     async def note_if_unfit(self, failed: Attempt) -> bool:
         """Whether the replica could not have served the call at all. Such a try is not counted."""
-        exchange, replica = failed.exchange, failed.lease.replica
-        monitor = self._fleet.monitor_of(failed.endpoint.worker)
+        exchange, replica = failed.exchange, failed.at_fault.replica
+        monitor = self._fleet.monitor_of(failed.at_fault.worker)
         unfit = []
         if isinstance(exchange.error, UnreachableError):
             unfit = [replica.name]
@@ -64,10 +64,12 @@ class Retries:
             return False
         history, is_lost = failed.history, failed.exchange.error is not None
         if is_lost:
-            history.lost_on.append(failed.endpoint)
+            history.lost_on.append(failed.at_fault)
+        elif (decoder := failed.lease.decoder) and failed.exchange.outcome == 500:
+            history.failed_pairs.append((failed.lease.replica.name, decoder.name))
         else:
-            history.refused_by.append(failed.lease.replica.name)
-        if len(history.lost_on) + len(history.refused_by) > self._most:
+            history.refused_by.append(failed.at_fault.replica.name)
+        if len(history.lost_on) + len(history.refused_by) + len(history.failed_pairs) > self._most:
             return False
         if not is_lost:
             allowed = self._budget >= 1

@@ -6,6 +6,7 @@ from time import monotonic
 
 from stoker.scheduling.bookings import Lease
 from stoker.scheduling.demand import Cause, Demand, Refusal
+from stoker.scheduling.pool import Pool
 from stoker.scheduling.queue import Ticket
 from stoker.scheduling.scheduler import POLL_SECONDS, Scheduler
 from stoker_router.metrics import Metrics, TenantMetrics
@@ -27,7 +28,7 @@ class AsyncScheduler:
             return result
         decided = await self._wait(result, tenant)
         pool = self._scheduler.pools.get(demand.model)
-        if isinstance(decided, Refusal) or (pool and pool.has(decided.replica)):
+        if isinstance(decided, Refusal) or (pool and _is_in(pool, decided)):
             return decided
         decided.close(monotonic())  # its replica left before this task woke up
         return await self.acquire(replace(demand, may_wait=False), tenant)
@@ -73,3 +74,7 @@ class AsyncScheduler:
         elif result.cause is not Cause.NO_REPLICA:
             tenant.requests("shed").inc()
         return result
+
+
+def _is_in(pool: Pool, lease: Lease) -> bool:
+    return pool.has(lease.replica) and pool.has(lease.decoder or lease.replica)
