@@ -73,6 +73,7 @@ def register(add: Callable[..., Parser]) -> None:
         metavar="N",
         help="counts to try; 0, 1000 and 10000 if not given",
     )
+    _adapters_flags(benchmark("adapters", "first-token time of many adapters on few slots"))
     _robustness_flags(benchmark)
     _workload_flags(
         benchmark("decision", "time and memory of placement in a large fleet"), replicas=512
@@ -124,6 +125,24 @@ def _agents_flags(parser: Parser) -> None:
     add("--seed", type=number(int, 0), default=0, metavar="N", help="of the agents")
     add("--virtual", action="store_true", help="virtual time: no processes, no peers, any size")
     add("--jobs", type=_COUNT, default=1, metavar="N", help="runs at once")
+
+
+def _adapters_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--adapters", type=number(int, 1, 4096), default=50, metavar="N", help="in all")
+    add("--replicas", type=number(int, 1, 64), default=8, metavar="N", help="in the fleet")
+    add("--slots", type=number(int, 1, 64), default=8, metavar="N", help="of each replica")
+    add("--skew", type=number(float, 0, 10), default=1.0, metavar="X", help="Zipf's exponent")
+    add(
+        "--load",
+        type=number(float, 0.001, 2),
+        default=0.5,
+        metavar="X",
+        help="share of the fleet's time that prefill takes",
+    )
+    add("--seconds", type=number(float, 1, 3600), default=45.0, metavar="N", help="of each run")
+    add("--repeats", type=_COUNT, default=2, metavar="N", help="runs of each, with other seeds")
+    _hardware_flag(parser)
 
 
 def _routers_flag(parser: Parser) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoker.errors import StokerError
+from stoker_bench import adapters as lora
 from stoker_bench import compare as comparison
 from stoker_bench import fairness as flood
 from stoker_bench import report
@@ -29,6 +30,7 @@ from stoker_bench.warming import measure_warming, seconds_for
 from stoker_bench.workloads.base import Size
 from stoker_bench.workloads.catalog import available, default_requests
 from stoker_cli.progress import progress
+from stoker_sim.profiles import PROFILES
 
 
 def agents(arguments: Namespace) -> None:
@@ -120,6 +122,24 @@ def _warming(arguments: Namespace) -> None:
             sized = replace(setup, size=replace(setup.size, requests=requests))
             table = measure_warming(sized, rate, step)
         print_tables([table])
+
+
+def adapters(arguments: Namespace) -> int:
+    if arguments.adapters > (slots := arguments.replicas * arguments.slots):
+        raise StokerError(f"{arguments.adapters} adapters do not fit the fleet's {slots} slots")
+    _clean_up_on_sigterm()
+    names = "adapters", "replicas", "slots", "skew", "load", "seconds"
+    sizes = {name: getattr(arguments, name) for name in names}
+    setting = lora.Setting(
+        hardware=PROFILES[arguments.hardware], tokenizer=arguments.tokenizer_path, **sizes
+    )
+    with progress(len(lora.PLACEMENTS) * arguments.repeats) as step:
+        runs = lora.measure_adapters(setting, arguments.repeats, step)
+    print_tables([lora.adapters_table(setting, runs)])
+    print(
+        f"On {arguments.hardware}. The first {lora.WARM_UP:.0%} of a run counts only in failures."
+    )
+    return 1 if any(run.failures for run in runs if run.placement == "stoker") else 0
 
 
 def fairness(arguments: Namespace) -> None:

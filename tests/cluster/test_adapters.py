@@ -2,6 +2,8 @@
 
 import pytest
 
+from stoker.adapters.records import Adapter
+from tests.cluster.rendered import dry_run, pod_of, pool, render
 from tests.cluster.support import CHART, CommandError, condition, run, schema_registry, soon
 from tests.cluster.test_operator import operator  # noqa: F401
 from tests.support import MODEL, until
@@ -74,3 +76,18 @@ async def test_an_adapter_is_loaded_before_each_gate_opens_until_it_is_deleted(
 
     await space.kubectl("delete", "modeladapter", "sql")
     await until(lambda: not engine.adapters)
+
+
+async def test_the_chart_gives_engines_slots_and_each_source_at_the_path_that_is_loaded(space):
+    bucket = {"uri": "s3://models/adapters", "secret": "aws"}
+    objects = await render(pool(adapters={"slots": 8, "claim": "adapters", "s3": bucket}))
+    await dry_run(space, objects)
+    pod = pod_of(objects, "engine")["spec"]
+    (fetch,), (engine, mirror) = pod["initContainers"], pod["containers"]
+    assert {"--enable-lora", "--max-loaded-loras=8"} <= set(engine["args"])
+    mounts = {mount["mountPath"] for mount in engine["volumeMounts"]}
+    assert {"/adapters/volume", "/adapters/s3"} <= mounts
+    for copier in (fetch, mirror):
+        assert Adapter("sql", MODEL, f"{bucket['uri']}/sql").path == f"{copier['command'][-1]}/sql"
+    with pytest.raises(CommandError, match="no slots"):
+        await render(pool(adapters={"claim": "adapters"}))

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from stoker.adapters.records import Adapter, Withdrawal
 from stoker.runtime.tasks import Tasks, wait_for
-from stoker.wire.reports import ServerInfo
+from stoker.wire.reports import Role, ServerInfo
 from stoker_operator.adapters.catalog import Catalog
 from stoker_operator.adapters.engine import AdapterEngine
 from stoker_operator.adapters.plan import EngineState, Step, plan_adapters
@@ -71,12 +71,13 @@ class Keeper:
         """One round. It starts the steps, and does not wait for them."""
         waiting = dict(self._waiting)  # an earlier look may have been at the engine's last run
         answered = await self.observe(running)
-        groups: dict[str, list[EngineState]] = defaultdict(list)
+        groups: dict[tuple[str, Role], list[EngineState]] = defaultdict(list)
         for state in answered:
-            groups[self.engines[state.name].info.served_model_name].append(state)
+            info = self.engines[state.name].info
+            groups[info.served_model_name, info.role].append(state)  # both sides of a pair need it
         steps: dict[str, list[Step]] = defaultdict(list)
         catalog = self.catalog
-        for model, group in groups.items():
+        for (model, _), group in groups.items():
             adapters = [each for each in catalog.declared.values() if each.model == model]
             for step in plan_adapters(adapters, group, catalog.traffic, catalog.retired):
                 steps[step.engine].append(step)
