@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 from hmac import compare_digest
 from typing import Any
 from uuid import NAMESPACE_URL, uuid5
@@ -10,7 +11,8 @@ import msgspec
 from aiohttp import web
 
 from stoker.errors import StokerError
-from stoker.runtime.settings import check_worker_url, worker_names
+from stoker.runtime.settings import worker_names
+from stoker.wire.reports import Role
 from stoker_router.fleet.fleet import Fleet
 from stoker_router.fleet.monitor import Monitor
 from stoker_router.http.errors import RouterError
@@ -75,7 +77,7 @@ class WorkerRoutes:
     def _url_in(self, body: bytes) -> str:
         try:
             worker = msgspec.json.decode(body, type=NewWorker)
-            check_worker_url(worker.url)
+            replace(self._settings, worker_urls=(worker.url,))  # which checks it as a flag
         except (msgspec.MsgspecError, UnicodeError, RecursionError, StokerError) as error:
             raise RouterError(400, "invalid_worker", str(error)[:300]) from None
         own_key = self._settings.api_key or ""
@@ -116,7 +118,7 @@ def _describe(monitor: Monitor) -> dict[str, Any]:
         "id": _id_of(worker.name),
         "url": worker.url,
         "model_id": info.served_model_name if info else "unknown",
-        "worker_type": "regular",
+        "worker_type": info.role if info and info.role is not Role.WHOLE else "regular",
         "is_healthy": monitor.is_healthy,
         "load": len(worker.exchanges),
         "metadata": metadata,

@@ -48,6 +48,13 @@ async def test_a_removed_worker_finishes_its_stream_and_gets_no_more(bed, field)
     await until(lambda: served.usable == {replica.url})
 
 
+async def test_a_workers_type_is_the_role_that_it_reports(bed):
+    modes = "prefill", "decode", "decode", "null"
+    replicas = [(await bed.replicas(server_info={"disaggregation_mode": m}))[0] for m in modes]
+    listed = (await (await bed.router(replicas)).admin.get("/workers")).json
+    assert listed["stats"] == {"prefill_count": 1, "decode_count": 2, "regular_count": 1}
+
+
 async def test_only_the_admin_changes_workers(bed):
     served, replica = await bed.fleet(admin_token="root", client_key=("user",))
     assert await probed(served) == [200] * 4
