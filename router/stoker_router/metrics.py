@@ -5,8 +5,9 @@ from functools import cache, cached_property
 from operator import truediv
 from typing import TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Gauge, Histogram, ProcessCollector
 
+from stoker.runtime.counter import Counter
 from stoker.runtime.service import lag_histogram
 from stoker.scheduling.pacing import Pacer
 from stoker.scheduling.pool import Pool

@@ -66,11 +66,11 @@ class Connection(asyncio.Protocol):
         self._status = self._head_bytes = 0
         self._head_sent = self._complete = self._reusable = False
 
-    def send(self, request: bytes, receiver: Receiver) -> None:
+    def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
         self._receiver = receiver
         self._status = self._head_bytes = 0
         self._head_sent = self._complete = False
-        self.transport.write(request)
+        self.transport.writelines((head, body))
 
     def abandon(self, receiver: Receiver) -> None:
         """Hang up if this receiver's answer is still coming. It hears nothing more."""
@@ -176,7 +176,7 @@ class Upstream:
         head = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
             method, self._prefix, target, self._authority, len(body), headers,
         )  # fmt: skip
-        connection.send(head + body, receiver)
+        connection.send(head, body, receiver)
         return connection
 
     async def fetch(

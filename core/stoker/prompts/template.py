@@ -1,12 +1,14 @@
 """A model's chat template, run in a sandbox with the settings that the engine uses."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
@@ -28,12 +30,41 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Compiler(CodeGenerator):
+    """Writes `message.role` and `message["role"]` as key lookups.
+
+    Jinja calls the sandbox for each, which is most of the time that a long chat takes.
+    """
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        with self._key_first(
+            node.node, None if node.attr in _DICT_ATTRIBUTES else node.attr, frame
+        ):
+            super().visit_Getattr(node, frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        key = node.arg.value if isinstance(node.arg, nodes.Const) else None
+        with self._key_first(node.node, key, frame):
+            super().visit_Getitem(node, frame)
+
+    @contextmanager
+    def _key_first(self, owner: nodes.Node, key: object, frame: Frame) -> Iterator[None]:
+        """What is written inside is for when the owner is no dict, or lacks the key."""
+        self.write("(")
+        if type(key) is str and isinstance(owner, nodes.Name):
+            name = frame.symbols.ref(owner.name)
+            self.write(f"{name}[{key!r}] if type({name}) is dict and {key!r} in {name} else ")
+        yield
+        self.write(")")
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = _Compiler
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # `message.role` is a key lookup. Jinja gets there through a caught AttributeError,
-        # which is most of the time that a template takes.
-        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute]
+        # Jinja gets to each of these through a caught exception or two.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)

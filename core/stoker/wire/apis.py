@@ -143,7 +143,8 @@ def answer_limit(shape: Shape, body: dict[str, Any]) -> int | None:
     if limit is None:
         return None
     try:
-        tokens = msgspec.convert(limit, int, strict=False)  # the engine takes 12.0 and "12" too
+        # The engine takes 12.0 and "12" too.
+        tokens = limit if type(limit) is int else msgspec.convert(limit, int, strict=False)
     except msgspec.ValidationError:
         return None
     return tokens if 0 <= tokens < 2**31 else None

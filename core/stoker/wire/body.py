@@ -1,7 +1,9 @@
 """Read a request body, and change a few fields while keeping the rest as it came."""
 
+import gc
 import json
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -11,6 +13,7 @@ from stoker.errors import StokerError
 
 MAX_DEPTH = 128
 _TOP_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_is_container = frozenset({dict, list}).__contains__
 _TOO_DEEP = f"the request body nests deeper than {MAX_DEPTH} levels"
 
 
@@ -62,13 +65,9 @@ def _count(fields: dict[str, Any]) -> tuple[int, int]:
     containers = values = 0
     for _ in range(MAX_DEPTH):
         containers += len(level)
-        values += sum(map(len, level))
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
+        children = gc.get_referents(*level)  # every item and member, without a loop in Python
+        values += len(children)
+        level = list(compress(children, map(_is_container, map(type, children))))
         if not level:
             return containers, values
     raise StokerError(_TOO_DEEP)

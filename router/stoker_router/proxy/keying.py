@@ -13,6 +13,7 @@ from stoker.scheduling.speeds import UNLIMITED
 from stoker.wire.body import Body
 from stoker_router.fleet.rendering import Rendering
 from stoker_router.http.errors import RouterError
+from stoker_router.http.memory import LARGE_BODY_BYTES
 from stoker_router.proxy.call import Call
 
 # Past any of these, a request could take milliseconds of the event loop.
@@ -47,7 +48,7 @@ class Keying:
 
     async def parse(self, raw: bytes) -> Body:
         try:
-            if len(raw) <= _INLINE_BYTES:
+            if len(raw) <= LARGE_BODY_BYTES:  # the parser holds the interpreter in a thread too
                 return Body.parse(raw)
             return await asyncio.get_running_loop().run_in_executor(self._parsers, Body.parse, raw)
         except StokerError as error:
