@@ -354,6 +354,12 @@ TENANTS = (
         _by("tenant", f"topk(10, {_rate('tenant_tokens', 'tenant', _COMPUTED, _OURS)})"),
     ),
     Panel(
+        "Tokens by tenant and model",
+        "The ten largest, with cached tokens. To charge by, use `stoker usage`.",
+        "ops",
+        {"{{tenant}}: {{model}}": f"topk(10, {_rate('usage_tokens', 'tenant, model')})"},
+    ),
+    Panel(
         "First token by tenant, p90",
         "The ten slowest. It includes the wait in the router.",
         "s",

@@ -57,6 +57,7 @@ CASES = {
     ),
     "ServingCold": ('gates_opened_total{reason="DeadlineExceeded"}', "3x60", "0x40 1x20", {}),
     "RegistryDown": ("registry_up{}", "1x48 0x12", "0x60", {}),
+    "LedgerDown": ("ledger_up{}", "1x48 0x12", "0x60", {}),
     "RegistryDegraded": ("registry_problems{}", "0x45 1x15", "1x60", {}),
     "SchemaQuarantined": ("quarantined_schemas{}", "0x60", "1x60", {}),
     "OutputUnusable": (

@@ -82,6 +82,11 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: A router cannot reach the registry.}
+      - alert: StokerLedgerDown
+        expr: min by (namespace) (stoker_ledger_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "A router cannot write usage to Redis, and will lose it if it stops."}
       - alert: StokerRegistryDegraded
         expr: sum by (namespace) (stoker_registry_problems) > 0
         for: 15m

@@ -18,6 +18,7 @@ ADDED = frozenset(
         "stoker_queue_bytes",
         "stoker_queue_requests",
         "stoker_queued_tokens",
+        "stoker_role_requests",
         "stoker_tenant_waiting_requests",
         "stoker_waking_requests",
     }
@@ -31,6 +32,9 @@ HIGHEST = frozenset(
         "stoker_index_blocks",
         "stoker_pool_share",
         "stoker_quarantined_schemas",
+        "stoker_role_memory_ratio",
+        "stoker_transfer_seconds",
+        "stoker_transfers",
         "stoker_working_set_tokens",
     }
 )

@@ -38,8 +38,7 @@ def test_parts_are_added_and_what_is_shared_is_not():
 
 def test_each_gauge_has_been_given_its_rule():
     gauges = {family.name for family in Metrics().registry.collect() if family.type == "gauge"}
-    lowest = {"keys_file_ok", "ledger_up", "peer_routers", "registry_up", "replica_up"}
-    lowest = {
-        f"stoker_{name}" for name in (*lowest, "replicas_serving", "models_file_ok", "model_asleep")
-    }
-    assert gauges == ADDED | HIGHEST | lowest | {"process_start_time_seconds"}
+    lowest = """keys_file_ok ledger_up model_asleep models_file_ok peer_routers registry_up
+        replica_up replicas_serving role_replicas"""
+    named = {"process_start_time_seconds", *(f"stoker_{name}" for name in lowest.split())}
+    assert gauges == ADDED | HIGHEST | named, "put a new gauge in ADDED, HIGHEST or `lowest`"
