@@ -22,6 +22,8 @@ def add_flags(parser: Parser, kind: Any) -> None:
             options["type"] = _policy
         elif isinstance(default, int | float):
             options["type"] = number(type(default), *meta["range"])
+        elif setting.type == int | None:
+            options["type"] = number(int, *meta["range"])
         if default:
             options["help"] += (
                 f" (default: {default:g})" if type(default) is float else f" (default: {default})"

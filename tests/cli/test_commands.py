@@ -19,6 +19,7 @@ WORKER = ["--worker-urls", "http://127.0.0.1:1"]
         (["router", *WORKER, "--service-discovery"], "two sources"),
         (["router", *WORKER, "--prot", "1"], "--prot"),
         (["router", *WORKER, "--port", "70000"], "from 0 to 65535"),
+        (["router", *WORKER, "--picker-port", "grpc"], "from 0 to 65535"),
         (["router", *WORKER, "--policy", "best"], "round_robin"),
         (["router", "--worker-urls", "localhost:30000"], "http://HOST:PORT"),
         (["router", "--worker-urls", "http://a:1\r\nhttp://b:2"], "http://HOST:PORT"),

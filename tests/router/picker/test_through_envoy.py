@@ -4,11 +4,14 @@ from dataclasses import replace
 import aiohttp
 import pytest
 
+from stoker_bench.routers import Contender, start_routers
 from tests.gateway import gateway_to, subset
+from tests.router.proxy.test_pairs import paired
 from tests.support import (
     CHAT,
     INSTANT,
     STREAMING_PATHS,
+    Http,
     as_tenant,
     chat,
     inference,
@@ -220,3 +223,34 @@ async def test_a_router_that_drains_finishes_what_is_open(behind_envoy):
     replica.resume()
     assert (await answer).body.endswith(b"[DONE]\n\n")
     await draining
+
+
+async def test_a_replica_that_dies_breaks_its_stream_and_leaves_nothing_booked(behind_envoy):
+    gateway, served, (replica,) = await behind_envoy(1, health_check_interval_secs=600)
+    replica.faults.pause_after = 1
+    async with gateway.open(body=chat(stream=True, max_tokens=100_000)) as response:
+        await response.content.readany()
+        await replica.stop()
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await response.read()
+    assert await is_idle(served) and served.metric("tenant_requests_total", outcome="left") == 1
+    assert (await gateway.post(chat())).status == 503
+    assert await is_idle(served) and served.metric("tenant_requests_total", outcome="ok") == 0
+
+
+async def test_only_whole_replicas_are_picked_or_named_as_fallbacks(bed):
+    served, prefill, decode, whole = await paired(bed, wholes=1, picker_port=0)
+    gateway = await gateway_to(bed, served, [prefill, decode, whole])
+    assert "x-stoker-decode" in (await served.post(chat(text(1, 5000)))).headers
+    assert (await gateway.post(chat(text(2, 5000)))).replica == whole.url
+    listed = inference(whole)[-1].headers["x-gateway-destination-endpoint"]
+    assert f"http://{listed}" == whole.url
+    assert (await gateway.post(chat(), **subset(prefill.url, decode.url))).status == 503
+
+
+async def test_a_router_of_two_processes_is_a_picker_too(bed):
+    (replica,) = await bed.replicas()
+    starting = start_routers(Contender("stoker", behind_envoy=True, processes=2), [replica.url])
+    (router,) = await asyncio.to_thread(starting.__enter__)
+    bed.push_async_callback(asyncio.to_thread, starting.__exit__, None, None, None)
+    assert (await Http(bed.session, router.url).post(chat())).replica == replica.url
