@@ -32,6 +32,7 @@ def register(add: Callable[..., Parser]) -> None:
         )
         flag("--redis-url", metavar="URL", help="the routers' Redis, which keeps declarations")
         flag("--api-key", metavar="KEY", help="sent to the engines")
+        flag("--admin-api-key", metavar="KEY", help="the engines' own; by default --api-key")
         return flag
 
     flag = command("load", _load, "declare an adapter and load it; exits with 1 on a failure")
@@ -50,7 +51,8 @@ def register(add: Callable[..., Parser]) -> None:
 def _access(arguments: Namespace) -> "Access":
     from stoker_operator.adapters.commands import Access
 
-    return Access(arguments.worker_urls or (), arguments.redis_url, arguments.api_key)
+    keys = arguments.api_key, arguments.admin_api_key
+    return Access(arguments.worker_urls or (), arguments.redis_url, *keys)
 
 
 def _load(arguments: Namespace) -> int:

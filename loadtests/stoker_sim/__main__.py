@@ -33,7 +33,7 @@ def _flags() -> argparse.Namespace:
     parser.add_argument("--enable-lora", action="store_true")
     parser.add_argument("--max-loaded-loras", "--max-host-loras", type=int, default=8)
     parser.add_argument("--kv-events-config", type=json.loads, default={})
-    for name in ("served-model-name", "chat-template", "api-key"):
+    for name in ("served-model-name", "chat-template", "api-key", "admin-api-key"):
         parser.add_argument(f"--{name}")
     return parser.parse_known_args()[0]
 
@@ -55,6 +55,7 @@ def _replica(flags: argparse.Namespace) -> SimulatedReplica:
         kv_events=bool(events),
         event_ports=tuple(base + rank for base in bases for rank in range(flags.dp_size)),
         api_key=flags.api_key,
+        admin_api_key=flags.admin_api_key,
         adapter_slots=flags.max_loaded_loras * flags.enable_lora,
         adapter_load_seconds=LOAD_SECONDS,
     )

@@ -60,6 +60,8 @@ class ReplicaConfig:
     #: Send `ARRIVAL_HEADER`, so that a benchmark can tell how long any router held a request.
     stamps_arrival: bool = False
     api_key: str | None = None
+    #: If given, adapters are loaded and unloaded with this key alone.
+    admin_api_key: str | None = None
     #: How many LoRA adapters it keeps loaded, and how long each load stalls it.
     adapter_slots: int = 0
     adapter_load_seconds: float = 0.0
@@ -235,7 +237,8 @@ class SimulatedReplica:
         if request.path in self.broken_paths:
             status = self.broken_paths[request.path]
             return web.Response(status=await asyncio.Future[int]() if status is None else status)
-        key = self.config.api_key
+        is_for_admins = request.path.endswith("_lora_adapter")
+        key = (is_for_admins and self.config.admin_api_key) or self.config.api_key
         is_open = not key or request.path.startswith(("/health", "/ready"))
         if not is_open and request.headers.get("authorization") != f"Bearer {key}":
             return _json({"error": "Unauthorized"}, 401)

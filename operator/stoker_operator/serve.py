@@ -72,7 +72,7 @@ async def _lead(
 ) -> None:
     access = settings.redis_url, settings.api_key
     async with (
-        Keeper(*access, kube.namespace) as keeper,
+        Keeper(*access, settings.admin_api_key, kube.namespace) as keeper,
         Warmer(registry, *access, metrics, keeper.wait_until_loaded) as warmer,
     ):
         tasks = Tasks()

@@ -16,6 +16,7 @@ class OperatorSettings:
         None, "look after only this Helm release's pods and resources", "NAME"
     )
     api_key: str | None = flag(None, "sent to the engines", "KEY")
+    admin_api_key: str | None = flag(None, "for loading adapters; by default --api-key", "KEY")
     host: str = flag("127.0.0.1", "address for the admin port", "HOST")
     prometheus_port: int = flag(29001, "admin port: metrics and probes", "PORT", most=65535)
     lease_secs: int = flag(15, "how long a silent leader is waited for", "SECONDS", least=2)
@@ -27,7 +28,7 @@ class OperatorSettings:
         if not self.redis_url:
             raise StokerError("the operator needs --redis-url")
         check_logging(self.log_level, self.log_format)
-        check_keys(self.api_key)
+        check_keys(self.api_key, self.admin_api_key)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,7 @@ class WarmSettings:
     redis_url: str | None = flag(None, "the registry, and what routers have learned", "URL")
     schemas_dir: str | None = flag(None, "the registry's folder, as for the router", "DIR")
     api_key: str | None = flag(None, "sent to the engines", "KEY")
+    admin_api_key: str | None = flag(None, "for loading adapters; by default --api-key", "KEY")
     seconds: float = flag(
         120.0, "to wait for an engine, and again to warm it", "SECONDS", least=0.01
     )
@@ -51,4 +53,4 @@ class WarmSettings:
             raise StokerError("no workers: give --worker-urls")
         for url in self.worker_urls:
             check_worker_url(url)
-        check_keys(self.api_key)
+        check_keys(self.api_key, self.admin_api_key)

@@ -35,7 +35,7 @@ async def warm(settings: WarmSettings, say: Callable[[str], object]) -> bool:
         tasks.supervise(registry.copy.follow)
         access = settings.redis_url, settings.api_key
         async with (
-            Keeper(*access) as keeper,
+            Keeper(*access, settings.admin_api_key) as keeper,
             Warmer(registry, *access, Printer(), keeper.wait_until_loaded) as warmer,
             AsyncExitStack() as loops,
         ):

@@ -4,6 +4,8 @@
 {{- with .adapters }}
 {{- if int .slots }}
 - --enable-lora
+{{- /* SGLang 1.0 loads adapters only for an admin. With a second key, it would refuse routers' aborts. */}}
+- --admin-api-key=$(ENGINE_KEY)
 - --max-loaded-loras={{ int .slots }}
 - --max-loras-per-batch={{ int .slots }}
 - --max-lora-rank={{ int .maxRank }}

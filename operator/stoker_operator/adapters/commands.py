@@ -26,6 +26,7 @@ class Access(NamedTuple):
     worker_urls: Sequence[str]
     redis_url: str | None = None
     api_key: str | None = None
+    admin_api_key: str | None = None
 
 
 class Listing(NamedTuple):
@@ -104,13 +105,13 @@ async def listings(access: Access) -> list[Listing]:
 @asynccontextmanager
 async def _fleet(access: Access) -> AsyncIterator[tuple[Keeper, Running]]:
     """Every worker must answer, and so must Redis: a plan for a part of the fleet is wrong."""
-    check_keys(access.api_key)
+    check_keys(access.api_key, access.admin_api_key)
     if not access.worker_urls:
         raise StokerError("no workers: give --worker-urls")
     for url in access.worker_urls:
         check_worker_url(url)
     running = [await _ask(url, access.api_key) for url in worker_names(access.worker_urls)]
-    async with Keeper(access.redis_url, access.api_key) as keeper:
+    async with Keeper(access.redis_url, access.api_key, access.admin_api_key) as keeper:
         await keeper.catalog.sync(None)
         await keeper.observe(running)
         yield keeper, running

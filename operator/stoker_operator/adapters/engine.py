@@ -41,7 +41,9 @@ class _Refusal(msgspec.Struct):
 class AdapterEngine:
     """Lists, loads and unloads one engine's adapters."""
 
-    def __init__(self, target: Target, info: ServerInfo, api_key: str | None) -> None:
+    def __init__(
+        self, target: Target, info: ServerInfo, api_key: str | None, admin_key: str | None
+    ) -> None:
         self.target = target
         self.info = info
         #: Paths by name. None while it does not answer.
@@ -50,6 +52,7 @@ class AdapterEngine:
         #: What it will hold after the steps under way, if there are any.
         self._expected: dict[str, str] | None = None
         self._client = EngineClient(target.url, api_key, USER_AGENT)
+        self._admin = EngineClient(target.url, admin_key, USER_AGENT)
 
     async def observe(self) -> EngineState | None:
         expected = self._expected  # steps may end while the list is on its way
@@ -88,15 +91,16 @@ class AdapterEngine:
 
     def disconnect(self) -> None:
         self._client.disconnect()
+        self._admin.disconnect()
 
     async def _try(self, step: Step) -> bool:
         verb = "load" if step.loads else "unload"
         try:
             async with asyncio.timeout(_STEP_SECONDS):
                 if step.loads:
-                    await self._client.load_adapter(step.name, step.path)
+                    await self._admin.load_adapter(step.name, step.path)
                 else:
-                    await self._client.unload_adapter(step.name)
+                    await self._admin.unload_adapter(step.name)
         except (UpstreamError, TimeoutError) as error:
             before = self.failures.get(step.name)
             pause = min(2 * before.pause, _LONGEST_PAUSE_SECONDS) if before else 0
@@ -112,6 +116,8 @@ class AdapterEngine:
 
 def _cause_of(error: Exception) -> str:
     if isinstance(error, AnswerError):
+        if error.status in (401, 403):
+            return "both SGLang and Stoker need the same --admin-api-key for that"
         with suppress(msgspec.DecodeError):
             said = msgspec.json.decode(error.body, type=_Refusal).error_message
             return " ".join(said.split())[:_LONGEST_MESSAGE]

@@ -27,12 +27,14 @@ class Placement(NamedTuple):
 class Keeper:
     """Engines take their steps side by side, so that one's slow download holds up no other."""
 
-    def __init__(self, redis_url: str | None, api_key: str | None, namespace: str = "") -> None:
+    def __init__(
+        self, redis_url: str | None, api_key: str | None, admin_key: str | None, namespace: str = ""
+    ) -> None:
         self.catalog = Catalog(redis_url, namespace)
         self.engines: dict[str, AdapterEngine] = {}
         #: Whether the last round found nothing to do, and nothing under way.
         self.is_settled = False
-        self._api_key = api_key
+        self._keys = api_key, admin_key or api_key
         self._tasks = Tasks()
         self._waiting: dict[str, asyncio.Event] = {}
         self._is_due = asyncio.Event()
@@ -112,7 +114,7 @@ class Keeper:
             if known and known.target is target and known.info == info:
                 self.engines[target.name] = before.pop(target.name)
             elif info.adapter_slots:
-                self.engines[target.name] = AdapterEngine(target, info, self._api_key)
+                self.engines[target.name] = AdapterEngine(target, info, *self._keys)
         for gone in before.values():
             gone.disconnect()
         for engine in self.engines.values():

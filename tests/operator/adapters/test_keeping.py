@@ -89,6 +89,13 @@ async def test_a_command_that_fails_says_why(replicas, stoker, words, status, co
     assert ended == status and complaint in said
 
 
+async def test_loading_takes_the_admin_key_and_listing_the_ordinary_one(bed):
+    (replica,) = await bed.replicas(adapter_slots=1, api_key="usual", admin_api_key="admin")
+    refused = await load(Access([replica.url], None, "usual"), adapter("sql"))
+    assert not refused.engines and "--admin-api-key" in refused.problems[0]
+    assert (await load(Access([replica.url], None, "usual", "admin"), adapter("sql"))).engines
+
+
 @pytest.mark.redis
 async def test_copies_follow_the_traffic_and_no_request_fails_meanwhile(bed, replicas, access):
     for name in "abcd":
