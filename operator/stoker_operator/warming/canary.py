@@ -1,7 +1,7 @@
 """Notice a flush or a restart, by a short prompt that only warming uses."""
 
 from stoker.wire.reports import RankLoad, ServerInfo
-from stoker_operator.warming.engine import Engine
+from stoker_operator.warming.engine import Engine, takes_prefixes
 from stoker_operator.warming.items import GENERATE, generate
 
 # Hybrid and Mamba models cache only at multiples of a size that the engine does not report. It is
@@ -19,8 +19,9 @@ class Canary:
         self._engine = engine
         page = info.page_size or 1
         sizes = [page, *(size for size in _CHECKPOINT_SIZES if size > page)]
+        caches = takes_prefixes(info) and not info.disable_radix_cache
         # EAGLE caches pairs of tokens, so it takes one token more to fill a page.
-        self._lengths = [] if info.disable_radix_cache else [size + 1 for size in sizes]
+        self._lengths = [size + 1 for size in sizes] if caches else []
         self._rank = 0 if info.ranks > 1 else None
         self._load = RankLoad()
 

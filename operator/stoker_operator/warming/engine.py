@@ -8,7 +8,9 @@ from typing import Any
 from stoker.engine.client import AnswerError, EngineClient
 from stoker.engine.upstream import ShortageError, UnreachableError, UpstreamError
 from stoker.prompts.blocks import pack
-from stoker.wire.reports import RankLoad, ServerInfo
+from stoker.prompts.dialect import Dialect
+from stoker.wire.pairs import NO_TRANSFER
+from stoker.wire.reports import RankLoad, Role, ServerInfo
 
 USER_AGENT = "stoker-warm"
 # The engine gives up on a grammar after 10,000 steps: 50 s when it is idle, and minutes under load.
@@ -32,11 +34,17 @@ class ItemRefusedError(Exception):
     """The engine will not take this item."""
 
 
+def takes_prefixes(info: ServerInfo) -> bool:
+    """A decode worker has no cache. Before 1.0, a prefill worker caches only for a partner."""
+    return info.role is Role.WHOLE or (info.role is Role.PREFILL and Dialect.of(info).is_v1)
+
+
 class Engine:
     """An `EngineClient` whose every failure is one of the three errors above."""
 
     def __init__(self, client: EngineClient) -> None:
         self._client = client
+        self._info: ServerInfo | None = None
 
     async def answers(self) -> bool:
         return await self._client.answers(_READY_SECONDS)
@@ -44,7 +52,8 @@ class Engine:
     async def info(self) -> ServerInfo:
         try:
             async with _sorting_errors():
-                return await self._client.server_info()
+                self._info = await self._client.server_info()
+                return self._info
         except ItemRefusedError:
             raise EngineUnavailableError("the server does not answer like SGLang") from None
 
@@ -54,6 +63,10 @@ class Engine:
 
     async def send(self, path: str, body: Mapping[str, Any], rank: int | None) -> int:
         """The cached tokens, as far as the route reports them."""
+        if self._info and not takes_prefixes(self._info):
+            body = {**body, **NO_TRANSFER}
+        elif self._info and self._info.role is Role.PREFILL and "max_tokens" in body:
+            body = {**body, "max_tokens": 1}  # without a partner, it refuses to write more
         async with _sorting_errors():
             return await self._client.generate(path, body, rank)
 

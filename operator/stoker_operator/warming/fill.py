@@ -9,7 +9,7 @@ from stoker.hot.items import Heat, Item
 from stoker.runtime.tasks import together
 from stoker.wire.reports import ServerInfo
 from stoker_operator.warming.context import WarmingContext
-from stoker_operator.warming.engine import Engine
+from stoker_operator.warming.engine import Engine, takes_prefixes
 from stoker_operator.warming.items import DeclaredItems, Prefix, choose_prefixes, learned_in
 from stoker_operator.warming.prefixes import PrefixTokenizer
 from stoker_operator.warming.progress import Progress
@@ -80,6 +80,8 @@ class CacheFiller:
         progress.is_idle = True
 
     async def _cache(self, declared: DeclaredItems, learned: Sequence[Prefix]) -> None:
+        if not takes_prefixes(self._info):
+            return
         prefixes = await self._tokenizer.tokenize(declared.prefixes)
         room = (self._info.max_total_num_tokens or 0) * declared.budget.cache_percent // 100
         replicas = self._context.replicas_of(self._info.served_model_name)

@@ -18,7 +18,7 @@ from stoker.registry.store import UnavailableError
 from stoker.registry.trials import Trials
 from stoker.runtime.redis import connect, disconnect
 from stoker.runtime.tasks import Tasks
-from stoker.wire.reports import ServerInfo
+from stoker.wire.reports import Role, ServerInfo
 from stoker_operator.warming.context import AdapterWait, Listener
 from stoker_operator.warming.engine import USER_AGENT, Engine
 from stoker_operator.warming.items import DeclaredItems
@@ -89,7 +89,7 @@ class Warmer(AsyncExitStack):
         return [
             replica
             for job in self.jobs.values()
-            if job.info and job.info.served_model_name == model
+            if job.info and job.info.served_model_name == model and job.info.role is not Role.DECODE
             for replica in job.info.replicas(job.target.name)
         ]
 

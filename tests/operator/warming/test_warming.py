@@ -14,7 +14,7 @@ from stoker.runtime.redis import connect, disconnect
 from stoker.schemas.modes import Kind
 from stoker.schemas.text import digest_of
 from stoker.wire.apis import Shape
-from stoker.wire.reports import ServerInfo
+from stoker.wire.reports import Role, ServerInfo
 from stoker_operator.settings import WarmSettings
 from stoker_operator.standalone import warm
 from stoker_operator.warming.canary import Canary
@@ -80,6 +80,16 @@ async def warming(bed, tmp_path):
     async with Warmer(registry, None, None, Listener(), wait_for_adapters=None) as warmer:
         yield Warming(registry, warmer)
     await registry.close()
+
+
+async def test_both_sides_of_a_pair_get_grammars_and_only_the_prefill_side_prefixes(bed, warming):
+    await warming.declare("answer", json.dumps(WHY_FIRST))
+    await warming.declare("clerk", prefix(SYSTEM), Kind.PREFIX)
+    cases = (Role.PREFILL, "1.0.1", 1), (Role.PREFILL, "0.5.23", 0), (Role.DECODE, "1.0.1", 0)
+    for role, version, prefixes in cases:
+        (replica,) = await bed.replicas(role=role, server_info={"version": version})
+        progress = await warming.warmed(replica)
+        assert progress.summary == f"grammars: 1, prefixes: {prefixes}"
 
 
 async def test_every_rank_gets_the_engines_own_spelling_and_a_cached_prefix(bed, warming):
