@@ -253,6 +253,13 @@ def _compare_flags(parser: Parser) -> None:
         metavar="X",
         help="of replicas at half speed",
     )
+    add(
+        "--prefill-replicas",
+        type=number(int, 0),
+        default=0,
+        metavar="N",
+        help="this many of the replicas only prefill, and the rest only decode",
+    )
     add("--goodput", action="store_true", help="also find the highest rate that meets the target")
     add(
         "--target-ms",

@@ -21,7 +21,7 @@ from stoker_bench.overhead import CASES, measure
 from stoker_bench.registry import measure_registry
 from stoker_bench.rollout import CONTENDERS as ROLLOUT_CONTENDERS
 from stoker_bench.rollout import measure_rollout
-from stoker_bench.routers import CONTENDERS, PEERS
+from stoker_bench.routers import CONTENDERS, PAIRED_CONTENDERS, PEERS
 from stoker_bench.scenario import WARM_UP, Setup, build
 from stoker_bench.soak import STEPS, measure_soak
 from stoker_bench.tables import Table, comparison_tables, overhead_table, print_tables
@@ -183,7 +183,11 @@ def compare(arguments: Namespace) -> None:
     stem: Path = arguments.output
     if not os.access(stem.parent, os.W_OK):
         raise StokerError(f"cannot write the report in {stem.parent}")
-    names = "hardware", "prefill_rate", "speed", "slow_share"
+    names = "hardware", "prefill_rate", "speed", "slow_share", "prefill_replicas"
+    if arguments.prefill_replicas >= arguments.replicas:
+        raise StokerError("--prefill-replicas must leave some of --replicas to decode")
+    if arguments.prefill_replicas and (arguments.virtual or arguments.slow_share):
+        raise StokerError("--prefill-replicas works with neither --virtual nor --slow-share")
     hardware = {name: getattr(arguments, name) for name in names}
     setups = [replace(setup, **hardware) for setup in _setups(arguments)]
     method, entries = (_on_deployment if arguments.url else _on_simulation)(arguments, setups)
@@ -195,7 +199,8 @@ def compare(arguments: Namespace) -> None:
 
 
 def _on_simulation(arguments: Namespace, setups: list[Setup]) -> tuple[str, list[comparison.Entry]]:
-    possible = (c.family for c in CONTENDERS if not (arguments.virtual and c.needs_processes))
+    contenders = PAIRED_CONTENDERS if arguments.prefill_replicas else CONTENDERS
+    possible = (c.family for c in contenders if not (arguments.virtual and c.needs_processes))
     known = list(dict.fromkeys(possible))
     unusual = "least_load", "stoker+envoy", "stoker+processes"
     usual = [name for name in known if name not in unusual]
@@ -212,7 +217,10 @@ def _on_simulation(arguments: Namespace, setups: list[Setup]) -> tuple[str, list
     )
     with progress(comparison.steps_in(plan)) as step:
         entries = comparison.compare(plan, arguments.jobs, step)
-    return f"{_fleet_in_words(arguments)}; ± is half the range of the repeats.", entries
+    fleet = _fleet_in_words(arguments)
+    if arguments.prefill_replicas:
+        fleet += f". {arguments.prefill_replicas} only prefill, and the rest only decode"
+    return f"{fleet}; ± is half the range of the repeats.", entries
 
 
 def _on_deployment(arguments: Namespace, setups: list[Setup]) -> tuple[str, list[comparison.Entry]]:

@@ -11,7 +11,7 @@ from multiprocessing import get_context
 import tokenizers
 
 from stoker_bench.results import Result
-from stoker_bench.routers import CONTENDERS, PEERS, Contender, install_peer
+from stoker_bench.routers import CONTENDERS, PAIRED_CONTENDERS, PEERS, Contender, install_peer
 from stoker_bench.scenario import Setup, build
 from stoker_bench.trial import Trial, run_trial
 
@@ -33,6 +33,11 @@ class Plan:
     pace: float | None
     goodput: bool
     target: float | None
+
+    @property
+    def contenders(self) -> list[Contender]:
+        known = PAIRED_CONTENDERS if self.setups[0].prefill_replicas else CONTENDERS
+        return [contender for contender in known if contender.family in self.families]
 
 
 @dataclass(slots=True)
@@ -69,7 +74,7 @@ def compare(plan: Plan, jobs: int, on_step: Callable[[str], object]) -> list[Ent
     """Each repeat has a seed of its own. After the first, only a peer's best settings go on."""
     for family in set(PEERS) & set(plan.families):
         install_peer(family)
-    contenders = [contender for contender in CONTENDERS if contender.family in plan.families]
+    contenders = plan.contenders
     entries: list[Entry] = []
     with ProcessPoolExecutor(
         jobs, get_context("spawn"), partial(tokenizers.set_max_threads, 1)
@@ -105,7 +110,7 @@ def compare(plan: Plan, jobs: int, on_step: Callable[[str], object]) -> list[Ent
 
 
 def steps_in(plan: Plan) -> int:
-    settings = sum(contender.family in plan.families for contender in CONTENDERS)
+    settings = len(plan.contenders)
     families = len(plan.families)
     runs = len(plan.router_counts) * (settings + families * (plan.repeats - 1))
     return len(plan.setups) * (runs + plan.goodput * families * _GOODPUT_STEPS)

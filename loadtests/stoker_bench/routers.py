@@ -78,6 +78,14 @@ CONTENDERS = (
     Contender("round_robin", policy=Policy.ROUND_ROBIN),
     Contender("least_load", policy=Policy.LEAST_LOAD),
 )
+_BY_LOAD = "--decode-policy power_of_two"
+#: For a fleet of prefill and decode replicas. Stoker takes the same flags as sglang-router.
+PAIRED_CONTENDERS = (
+    *(each for each in CONTENDERS if each.family in ("stoker", "stoker+events", "round_robin")),
+    Contender("sglang-router", "cache_aware", "--policy cache_aware"),
+    Contender("sglang-router", "cache_aware, power_of_two", f"--policy cache_aware {_BY_LOAD}"),
+    Contender("sglang-router", "tight, power_of_two", f"--policy cache_aware {_TIGHT} {_BY_LOAD}"),
+)
 
 
 def install_peer(family: str) -> Path:
@@ -95,14 +103,15 @@ class RunningRouter:
 
 @contextmanager
 def start_routers(
-    contender: Contender, workers: Sequence[str], count: int = 1
+    contender: Contender, workers: Sequence[str], count: int = 1, prefills: int = 0
 ) -> Iterator[list[RunningRouter]]:
+    """If any workers only prefill, they come first, and the rest only decode."""
     if contender.family == "dynamo":
         with start_frontends(shlex.split(contender.flags), workers, count) as frontends:
             yield [RunningRouter(url, url, process) for url, process in frontends]
         return
     with ExitStack() as stack:
-        command = [*_command(contender), "--host", "127.0.0.1", "--worker-urls", *workers]
+        command = [*_command(contender), "--host", "127.0.0.1", *_worker_flags(workers, prefills)]
         shares = count > 1 and not contender.is_peer and contender.policy is Policy.PREFIX
         if shares:
             command += ["--redis-url", stack.enter_context(RedisServer()).url]
@@ -121,6 +130,16 @@ def start_routers(
             gateways = (stack.enter_context(start_envoy(picker, workers)) for picker in pickers)
             routers = [replace(router, url=next(gateways)) for router in routers]
         yield routers
+
+
+def _worker_flags(workers: Sequence[str], prefills: int) -> list[str]:
+    if not prefills:
+        return ["--worker-urls", *workers]
+    flags = ["--pd-disaggregation"]
+    for url in workers[:prefills]:
+        port = orjson.loads(fetch(f"{url}/server_info") or b"")["disaggregation_bootstrap_port"]
+        flags += ["--prefill", url, str(port)]
+    return flags + [word for url in workers[prefills:] for word in ("--decode", url)]
 
 
 def _command(contender: Contender) -> list[str]:

@@ -36,6 +36,8 @@ class Setup:
     speed: float = 1.0
     #: The share of the replicas that run at half speed.
     slow_share: float = 0.0
+    #: With any, that many of the replicas only prefill, and the rest only decode.
+    prefill_replicas: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +109,8 @@ def build(setup: Setup) -> Scenario:
         prefill_rate=setup.prefill_rate or profile.prefill_rate,
     ).faster(setup.speed)
     slow = round(replicas * setup.slow_share)
-    pooled = RadixCache(hardware.cache_tokens * replicas, hardware.page_size)
+    prefills = setup.prefill_replicas
+    pooled = RadixCache(hardware.cache_tokens * (prefills or replicas), hardware.page_size)
     recent = RadixCache(hardware.cache_tokens, hardware.page_size)
     prompt_tokens, pooled_tokens, seconds = [], [], []
     for number, request in enumerate(workload.requests):
@@ -119,21 +122,26 @@ def build(setup: Setup) -> Scenario:
         namespace = request.salt, ""
         prompt_tokens.append(len(prompt) // TOKEN_BYTES)
         answer = filler_answer(number, request.answer - 1)
-        pooled_tokens.append(_serve(pooled, prompt, answer, namespace))
+        pooled_tokens.append(_serve(pooled, prompt, b"" if prefills else answer, namespace))
         new = prompt_tokens[-1] - pooled_tokens[-1]
         prefill = hardware.prefill_seconds(new, attention_pairs(new, pooled_tokens[-1]))
         # A decode step is shared by as many requests as fit in memory together.
-        own_tokens = prompt_tokens[-1] - _serve(recent, prompt, answer, namespace) + request.answer
+        shared = 0 if prefills else _serve(recent, prompt, answer, namespace)
+        own_tokens = prompt_tokens[-1] - shared + request.answer
         batch = min(hardware.cache_tokens / own_tokens, hardware.max_running)
         step = hardware.step_seconds(batch, batch * (prompt_tokens[-1] + request.answer / 2))
-        seconds.append(prefill + request.answer * step / batch)
+        seconds.append((prefill, request.answer * step / batch))
     counted = seconds[int(len(seconds) * WARM_UP) :]
+    prefill, decode = (sum(part) / len(counted) for part in zip(*counted, strict=True))
+    saturation = (replicas - slow / 2) / (prefill + decode)
+    if prefills:  # the busier side sets it
+        saturation = 1 / max(prefill / prefills, decode / (replicas - prefills))
     return Scenario(
         workload,
         [hardware.faster(0.5)] * slow + [hardware] * (replicas - slow),
         prompt_tokens,
         pooled_tokens,
-        saturation=(replicas - slow / 2) * len(counted) / sum(counted),
+        saturation,
     )
 
 

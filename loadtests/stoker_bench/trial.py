@@ -10,7 +10,7 @@ import orjson
 import uvloop
 
 from stoker.errors import StokerError
-from stoker.wire.reports import Loads
+from stoker.wire.reports import Loads, Role
 from stoker_bench.fleet import replica_config, simulated_fleet
 from stoker_bench.model import MODEL
 from stoker_bench.processes import fetch
@@ -61,16 +61,20 @@ def _run_once(trial: Trial) -> Result:
         )
         for hardware in scenario.fleet
     ]
+    if prefills := setup.prefill_replicas:
+        configs = [replace(each, role=Role.PREFILL) for each in configs[:prefills]] + [
+            replace(each, role=Role.DECODE, kv_events=False) for each in configs[prefills:]
+        ]
     with (
         simulated_fleet(configs) as workers,
-        start_routers(contender, workers, trial.routers) as up,
+        start_routers(contender, workers, trial.routers, prefills) as up,
     ):
         patience = PATIENCE * scenario.target / tempo
         outcomes = _replay(scenario, [router.url for router in up], MODEL, trial.pace, patience)
         reports = (
             msgspec.json.decode(fetch(f"{url}/v1/loads") or b"", type=Loads) for url in workers
         )
-        work = [report.loads[0].total_prefill_busy_us for report in reports]
+        work = [report.loads[0].total_prefill_busy_us for report in reports][: prefills or None]
     scaled = [
         replace(o, first_token=o.first_token * tempo, total=o.total * tempo) for o in outcomes
     ]

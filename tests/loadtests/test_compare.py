@@ -57,6 +57,13 @@ def test_virtual_time_agrees_with_real_processes(redis):
     assert real.hit_rate == pytest.approx(virtual.hit_rate, abs=0.02)
 
 
+@pytest.mark.process
+def test_a_fleet_of_pairs_has_nearly_the_hit_rate_of_its_prefill_caches_pooled():
+    result = trial("chats", requests=80, pace=12, prefill_replicas=2)
+    assert result.failures == 0
+    assert result.hit_rate > 0.9 * result.pooled_hit_rate > 0.3
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("kind", ["requests", "mooncake"])
 def test_a_users_log_is_replayed_however_it_was_saved(tmp_path, encoding, kind):
