@@ -74,6 +74,16 @@ def register(add: Callable[..., Parser]) -> None:
         help="counts to try; 0, 1000 and 10000 if not given",
     )
     _adapters_flags(benchmark("adapters", "first-token time of many adapters on few slots"))
+    scale = benchmark("scale", "what a large fleet costs its routers and Redis").add_argument
+    scale(
+        "--replicas",
+        nargs="+",
+        action="extend",
+        type=number(int, 1, 2000),
+        metavar="N",
+        help="fleet sizes to try; 8, 100 and 1000 if not given",
+    )
+    scale("--requests", type=_COUNT, default=4000, metavar="N", help="for each size")
     _robustness_flags(benchmark)
     _workload_flags(
         benchmark("decision", "time and memory of placement in a large fleet"), replicas=512

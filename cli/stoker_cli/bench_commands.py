@@ -22,6 +22,7 @@ from stoker_bench.registry import measure_registry
 from stoker_bench.rollout import CONTENDERS as ROLLOUT_CONTENDERS
 from stoker_bench.rollout import measure_rollout
 from stoker_bench.routers import CONTENDERS, PAIRED_CONTENDERS, PEERS
+from stoker_bench.scale import measure_scale
 from stoker_bench.scenario import WARM_UP, Setup, build
 from stoker_bench.soak import STEPS, measure_soak
 from stoker_bench.tables import Table, comparison_tables, overhead_table, print_tables
@@ -86,6 +87,14 @@ def decision(arguments: Namespace) -> None:
     setups = _setups(arguments)
     with progress(3 * len(setups)) as step:
         table = measure_decisions(setups, step)
+    print_tables([table])
+
+
+def scale(arguments: Namespace) -> None:
+    _clean_up_on_sigterm()
+    sizes = arguments.replicas or [8, 100, 1000]
+    with progress(len(sizes)) as step:
+        table = measure_scale(sizes, arguments.tokenizer_path, arguments.requests, step)
     print_tables([table])
 
 

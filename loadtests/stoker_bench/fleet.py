@@ -5,6 +5,7 @@ import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import msgspec
@@ -38,7 +39,9 @@ def replica_config(
 def simulated_fleet(configs: Sequence[ReplicaConfig]) -> Iterator[list[str]]:
     """Yields their URLs. They share the first one's tokenizer."""
     ports = free_ports(len(configs))
-    plan = msgspec.json.encode(dict(zip(ports, configs, strict=True))).decode()
+    # Equal neighbours are named once, since an argument may have only 128 KiB.
+    runs = groupby(zip(ports, configs, strict=True), key=lambda pair: pair[1])
+    plan = msgspec.json.encode([(each, [port for port, _ in run]) for each, run in runs]).decode()
     urls = [f"http://127.0.0.1:{port}" for port in ports]
     with Process("the simulated fleet", [sys.executable, "-m", __name__, plan]) as process:
         process.wait_for(f"{urls[-1]}/ready")
@@ -59,4 +62,5 @@ async def _serve(plan: dict[int, ReplicaConfig]) -> None:
 
 if __name__ == "__main__":
     tokenizers.set_max_threads(1)
-    uvloop.run(_serve(msgspec.json.decode(sys.argv[1], type=dict[int, ReplicaConfig])))
+    runs = msgspec.json.decode(sys.argv[1], type=list[tuple[ReplicaConfig, list[int]]])
+    uvloop.run(_serve({port: config for config, ports in runs for port in ports}))

@@ -102,20 +102,20 @@ def _measure_case(
     rounds: int,
     on_step: Callable[[], object],
 ) -> Iterator[Cost]:
-    bodies = _agents_turns(words, case) if case.is_agent else _bodies(words, case)
+    bodies = _agents_turns(words, case) if case.is_agent else prompts_of(words, case)
     cpu: dict[str, list[float]] = {family: [] for family in routers}
     for router in routers.values():
-        _send(router.url, bodies, case.requests // 4, case.at_once)
+        send(router.url, bodies, case.requests // 4, case.at_once)
     for _ in range(rounds):
         for family, router in routers.items():
             before = router.process.cpu_seconds()
-            _send(router.url, bodies, case.requests, case.at_once)
+            send(router.url, bodies, case.requests, case.at_once)
             cpu[family].append((router.process.cpu_seconds() - before) / case.requests * 1e6)
             on_step()
     singles = max(case.requests // max(case.at_once, 16), 2)
-    direct = statistics.median(_send(worker, bodies, singles, 1))
+    direct = statistics.median(send(worker, bodies, singles, 1))
     for family, router in routers.items():
-        added = statistics.median(_send(router.url, bodies, singles, 1)) - direct
+        added = statistics.median(send(router.url, bodies, singles, 1)) - direct
         rss = router.process.rss_mib()
         yield Cost(family, case.name, case.events, cpu[family], added * 1e6, rss)
 
@@ -141,7 +141,7 @@ def _agents_turns(words: Words, case: Case) -> Iterator[bytes]:
                 yield orjson.dumps({"model": MODEL, "messages": history, "max_tokens": 1})
 
 
-def _bodies(words: Words, case: Case) -> Iterator[bytes]:
+def prompts_of(words: Words, case: Case) -> Iterator[bytes]:
     """80% of each prompt is one of a few system prompts, and the rest is never repeated."""
     shared, own = case.prompt_tokens * 4 // 5, case.prompt_tokens // 5
     systems = [words.text(Span(n * shared, shared, unique=True)) for n in range(_SYSTEM_PROMPTS)]
@@ -154,7 +154,7 @@ def _bodies(words: Words, case: Case) -> Iterator[bytes]:
         yield orjson.dumps({"model": MODEL, "messages": messages, **options})
 
 
-def _send(url: str, bodies: Iterator[bytes], requests: int, at_once: int) -> list[float]:
+def send(url: str, bodies: Iterator[bytes], requests: int, at_once: int) -> list[float]:
     """The seconds to each answer's first byte."""
     batch = islice(bodies, requests)
     times = []

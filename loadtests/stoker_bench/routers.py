@@ -103,7 +103,11 @@ class RunningRouter:
 
 @contextmanager
 def start_routers(
-    contender: Contender, workers: Sequence[str], count: int = 1, prefills: int = 0
+    contender: Contender,
+    workers: Sequence[str],
+    count: int = 1,
+    prefills: int = 0,
+    redis_url: str = "",
 ) -> Iterator[list[RunningRouter]]:
     """If any workers only prefill, they come first, and the rest only decode."""
     if contender.family == "dynamo":
@@ -114,7 +118,7 @@ def start_routers(
         command = [*_command(contender), "--host", "127.0.0.1", *_worker_flags(workers, prefills)]
         shares = count > 1 and not contender.is_peer and contender.policy is Policy.PREFIX
         if shares:
-            command += ["--redis-url", stack.enter_context(RedisServer()).url]
+            command += ["--redis-url", redis_url or stack.enter_context(RedisServer()).url]
         ports = free_ports(3 * count)
         routers, pickers = [], ports[2::3]
         for port, admin, picker in zip(ports[::3], ports[1::3], pickers, strict=True):

@@ -126,6 +126,13 @@ def test_overhead_and_decision_print_their_tables():
     assert "512 replicas" in bench("decision", "--workloads", "unique", "--requests", 50)
 
 
+@pytest.mark.process
+@pytest.mark.redis
+def test_scale_shows_what_routers_publish_for_a_request():
+    row = bench("scale", "--replicas", 3, "--requests", 64).strip().splitlines()[-1].split()
+    assert row[0] == "3" and float(row[-2]) > 0.4  # at least the hashes of its blocks
+
+
 @pytest.fixture
 def deployment(tokenizer_dir):
     config = ReplicaConfig(MODEL, str(tokenizer_dir), str(CHAT_TEMPLATE), stream_interval=1000)

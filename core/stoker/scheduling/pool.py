@@ -53,6 +53,8 @@ class Pool:
         self.bits_by_pool: dict[str, int] = {}
         #: Rises whenever a replica comes, goes or changes.
         self.version = 0
+        #: The replicas whose load the other routers have yet to be told.
+        self.changed_loads: set[str] = set()
         self._by_position: dict[int, Replica] = {}
         self._hash_groups: dict[int, HashGroup] = {}
         self._reuse = 0.0
@@ -79,6 +81,7 @@ class Pool:
             point += 2
         bit = self.index.add_replica(cache_tokens, traits)
         replica = self.replicas[name] = Replica(name, point, bit, capabilities, traits)
+        replica.changed_loads = self.changed_loads
         self._regroup()
         return replica
 
@@ -222,5 +225,6 @@ class Pool:
             named[capabilities.pool] = named.get(capabilities.pool, 0) | bits
         self._by_position = {replica.bit.bit_length(): replica for replica in listed}
         self._hash_groups = {}
+        self.changed_loads.intersection_update(self.replicas)
         self.popularity.fit(len(self.serving))
         self.version += 1

@@ -43,6 +43,8 @@ class Replica:
     #: How many times longer than a typical replica it takes.
     slowness: float = 1.0
     meter: Meter = field(default_factory=Meter)
+    #: Its pool's set of this name. It adds its own name whenever this router's load on it changes.
+    changed_loads: set[str] = field(default_factory=set)
 
     #: Open requests and their uncached tokens that await prefill, from every router we hear of.
     in_flight: int = 0
@@ -96,6 +98,7 @@ class Replica:
             self._prefill_began = now + (rates.base + rates.step * self.in_flight) * self.slowness
         self.in_flight += 1
         self.own_in_flight += 1
+        self.changed_loads.add(self.name)
         self.extra_sequences += sequences - 1
         self.queued_tokens += tokens
         self.own_queued_tokens += tokens
@@ -109,6 +112,7 @@ class Replica:
         """`done_at` is None if the request ended without its prefill being seen."""
         self.queued_tokens -= tokens
         self.own_queued_tokens -= tokens
+        self.changed_loads.add(self.name)
         if was_overdue:
             self._overdue_tokens -= tokens
         if done_at is not None:
@@ -117,6 +121,7 @@ class Replica:
     def end_request(self, sequences: int) -> None:
         self.in_flight -= 1
         self.own_in_flight -= 1
+        self.changed_loads.add(self.name)
         self.extra_sequences -= sequences - 1
 
     def book_decode(self, tokens: int, awaiting_prefill: int) -> None:

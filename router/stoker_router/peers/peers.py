@@ -63,7 +63,6 @@ class Peers:
         self._channel = channel
         self._peers: dict[str, _Peer] = {}
         self._unsent: list[tuple[ReplicaId, Key]] = []
-        self._sent_loads: dict[ReplicaId, tuple[int, int]] = {}
         self._changed = asyncio.Event()
         self._askers: asyncio.Queue[str] = asyncio.Queue()
         self._heartbeat_due = 0.0
@@ -134,19 +133,17 @@ class Peers:
 
     def _update(self) -> LoadUpdate:
         now = monotonic()
-        loads = {
-            (model, name): (replica.own_in_flight, replica.own_queued_tokens)
-            for model, pool in self._pools.items()
-            for name, replica in pool.replicas.items()
-        }
-        sent, self._sent_loads = self._sent_loads, loads
         if is_heartbeat := now >= self._heartbeat_due:
             self._heartbeat_due = now + _HEARTBEAT_SECONDS
             for name, peer in list(self._peers.items()):
                 if now - peer.heard_at > _GONE_SECONDS:
                     self._forget(name)
-        else:
-            loads = {replica: load for replica, load in loads.items() if sent.get(replica) != load}
+        loads = {}
+        for model, pool in self._pools.items():
+            for name in pool.replicas if is_heartbeat else pool.changed_loads:
+                if replica := pool.replicas.get(name):
+                    loads[model, name] = replica.own_in_flight, replica.own_queued_tokens
+            pool.changed_loads.clear()
         placed, self._unsent = self._unsent, []
         spent, pools = self._tenants.take_spending(), self._scheduler.take_own_updates()
         return LoadUpdate(self._name, placed, loads, is_heartbeat, spent, pools)
@@ -182,7 +179,9 @@ class Peers:
         peer = self._peers.setdefault(update.router, _Peer())
         peer.heard_at = monotonic()
         touched = update.loads.keys() | (peer.loads.keys() if update.is_heartbeat else set())
-        peer.loads = update.loads if update.is_heartbeat else peer.loads | update.loads
+        if update.is_heartbeat:
+            peer.loads.clear()
+        peer.loads |= update.loads
         self._sum_loads(touched)
         self._tenants.hear_of_spending(update.spent)
         self._scheduler.apply_peer_updates(update.pools, peer.heard_at)
