@@ -29,18 +29,22 @@ def test_they_are_valid(tmp_path):
         ["npm", "install", "--ignore-scripts", "--prefix", tmp_path, *packages], check=True
     )
     (script := tmp_path / "validate.mjs").write_text(SCRIPT)
-    values = ROOT / "manifests/examples/values-production.yaml"
+    values = [
+        f"--values={ROOT}/manifests/examples/values-{name}.yaml"
+        for name in ("gateway", "production")
+    ]
     to_zero = "--set=pools.chat.autoscaling.minReplicas=0"
     rendered = subprocess.check_output(
-        [find_tool("helm"), "template", ROOT / "charts/stoker", "-f", values, to_zero]
+        [find_tool("helm"), "template", ROOT / "charts/stoker", *values, to_zero]
     )
-    by_kind = {found["kind"]: found for found in yaml.safe_load_all(rendered) if found}
+    objects = [found for found in yaml.safe_load_all(rendered) if found]
     for kind, wrong in {
         "ScaledObject": "triggers",
         "HTTPRoute": "rules",
         "PodMonitor": "selector",
         "PrometheusRule": "groups",
     }.items():
-        good = by_kind[kind]
-        for candidate, status in ((good, 0), (good | {"spec": good["spec"] | {wrong: 1}}, 1)):
+        good = [found for found in objects if found["kind"] == kind]
+        bad = good[0] | {"spec": good[0]["spec"] | {wrong: 1}}
+        for candidate, status in (*((each, 0) for each in good), (bad, 1)):
             assert subprocess.run(["node", script, json.dumps(candidate)]).returncode == status
