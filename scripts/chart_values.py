@@ -199,6 +199,17 @@ class HierarchicalCache(Model):
     """--hicache-storage-backend-extra-config"""
 
 
+class Transfer(Model):
+    """How KV moves between a prefill pool and a decode pool."""
+
+    backend: str = "mooncake"
+    """--disaggregation-transfer-backend, such as mooncake or nixl. Both sides need the same."""
+    bootstrap_port: Port = 8998
+    """--disaggregation-bootstrap-port, on which decode pods call prefill pods."""
+    ib_device: str = ""
+    """--disaggregation-ib-device; by default the backend chooses."""
+
+
 class Pool(Extensible):
     """Identical SGLang engines that serve one model."""
 
@@ -218,6 +229,10 @@ class Pool(Extensible):
     """LoRA adapters."""
     hierarchical_cache: HierarchicalCache = HierarchicalCache()
     """Keep prefixes in host memory when the GPU evicts them."""
+    role: Literal["both", "prefill", "decode"] = "both"
+    """A prefill pool needs a decode pool of the same model, and the other way round."""
+    transfer: Transfer = Transfer()
+    """For those two roles."""
     replicas: Count = 1
     """How many engines."""
     autoscaling: Autoscaling = Autoscaling()

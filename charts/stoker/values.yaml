@@ -80,6 +80,16 @@ poolDefaults:
     storageBackend: ''
     # --hicache-storage-backend-extra-config
     storageConfig: {}
+  # A prefill pool needs a decode pool of the same model, and the other way round.
+  role: both
+  # For those two roles.
+  transfer:
+    # --disaggregation-transfer-backend, such as mooncake or nixl. Both sides need the same.
+    backend: mooncake
+    # --disaggregation-bootstrap-port, on which decode pods call prefill pods.
+    bootstrapPort: 8998
+    # --disaggregation-ib-device; by default the backend chooses.
+    ibDevice: ''
   # How many engines.
   replicas: 1
   # Scaling on demand.

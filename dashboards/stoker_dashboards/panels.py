@@ -45,6 +45,11 @@ def _engine(name: str) -> str:
     return f'{{__name__=~"sglang[:_]{name}",{_OURS},model_name=~"$model"}}'
 
 
+def _once(name: str, by: str) -> str:
+    """Every router reports the same fact about the fleet."""
+    return f"max by (namespace, model, {by}) (stoker_{name}{{{_MODEL}}})"
+
+
 def _hit_rates(over: str) -> dict[str, str]:
     return {
         "hit rate": _of_prompt("tokens_by_cause", 'cause="cached"', over=over),
@@ -158,6 +163,33 @@ OVERVIEW = (
         "Uncached prompt tokens that have been sent and not yet computed.",
         "short",
         _by("replica", _sum("replica", f"stoker_queued_tokens{{{_MODEL}}}")),
+    ),
+    Panel(
+        "Requests by role",
+        "Open on prefill, decode and whole replicas, and how many of each are healthy.",
+        "short",
+        {
+            "{{role}}": _sum("role", f"stoker_role_requests{{{_MODEL}}}"),
+            "{{role}} replicas": _sum("role", _once("role_replicas", "role")),
+        },
+    ),
+    Panel(
+        "Memory by role",
+        "The KV memory that requests hold. Near the top on decode replicas, prefills wait.",
+        "percentunit",
+        {"{{model}} {{role}}": _once("role_memory_ratio", "role")},
+    ),
+    Panel(
+        "Transfers",
+        "Prompts on prefill replicas that wait for room on the decode side, or are being sent.",
+        "short",
+        _by("stage", _sum("stage", _once("transfers", "stage"))),
+    ),
+    Panel(
+        "Transfer time",
+        "The slowest of the prefill replicas' latest transfers. Zero without any.",
+        "s",
+        _by("model", f"max by (model) (stoker_transfer_seconds{{{_MODEL}}})"),
     ),
 )
 

@@ -68,19 +68,24 @@ async def check_command_lines(engine_dir):
             toolCallParser="qwen25",
         ),
     ]
+    pair = yaml.safe_load((EXAMPLES / "values-prefill-decode.yaml").read_text())
+    pair["poolDefaults"] |= {
+        "transfer": {"backend": "nixl"},
+        "hierarchicalCache": {"enabled": True},
+    }
     engines = []
-    for values in (*SHIPPED.values(), PRODUCTION, *more):
+    for values in (*SHIPPED.values(), PRODUCTION, *more, pair):
         engines += containers(await render(values), "engine")
     lines = [[re.sub(r"\$\(\w+\)", "1", word) for word in engine["args"]] for engine in engines]
     python = "env", "SGLANG_USE_CPU_ENGINE=1", "TORCHDYNAMO_DISABLE=1", engine_dir / "bin/python"
     output = await run(*python, "-c", READ_COMMAND_LINES, given=lines)
     read = json.loads(output.splitlines()[-1])
-    assert [gpus for gpus, _ in read] == [1, 2, 8, 8, 4, 1, 8, 8, 1, 8, 8]
+    assert [gpus for gpus, _ in read] == [1, 2, 8, 8, 4, 1, 8, 8, 1, 8, 8, 2, 2]
     for engine, (gpus, host_cache_gb) in zip(engines, read, strict=True):
         resources = engine["resources"]
         assert resources["limits"]["nvidia.com/gpu"] == gpus
         assert mebibytes(resources["requests"]["memory"]) >= gpus * (host_cache_gb * 1e9 + 8 * GIB)
-    assert sum(host_cache_gb > 0 for _, host_cache_gb in read) == 2
+    assert sum(host_cache_gb > 0 for _, host_cache_gb in read) == 3
 
 
 async def test_sglang_takes_each_command_line_and_uses_what_its_pod_asks_for(engine_dir):

@@ -33,6 +33,10 @@ stoker.dev/pool: {{ (index . 1).name | quote }}
 {{- /* Rank r publishes on each port plus r. */}}
 {{- $_ := set $flags "kv-events-config" (toJson (dict "publisher" "zmq" "endpoint" "tcp://*:5500" "replay_endpoint" "tcp://*:5600")) }}
 {{- end }}
+{{- if ne $pool.role "both" }}
+{{- $_ := merge $flags (dict "disaggregation-mode" $pool.role "disaggregation-transfer-backend" $pool.transfer.backend) }}
+{{- $_ := merge $flags (dict "disaggregation-bootstrap-port" (int $pool.transfer.bootstrapPort) "disaggregation-ib-device" $pool.transfer.ibDevice) }}
+{{- end }}
 {{- with $pool.hierarchicalCache }}
 {{- if .enabled }}
 - --enable-hierarchical-cache
@@ -109,9 +113,16 @@ spec:
         # After this much silence the engine calls itself unhealthy, and unready. Its default, 20 s,
         # can pass in one long prefill or compile. This is what its own watchdog allows a batch.
         - {name: SGLANG_HEALTH_CHECK_TIMEOUT, value: "300"}
+        {{- if ne $pool.role "both" }}
+        # The address that it gives its partners.
+        - {name: SGLANG_HOST_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+        {{- end }}
       {{- if $serves }}
       ports:
         - {name: http, containerPort: {{ int $.Values.engines.port }}}
+        {{- if eq $pool.role "prefill" }}
+        - {name: bootstrap, containerPort: {{ int $pool.transfer.bootstrapPort }}}
+        {{- end }}
       startupProbe:
         httpGet: {path: /ready, port: http}
         periodSeconds: 1

@@ -53,6 +53,7 @@ namespace={{ quote .Release.Namespace }},pod=~"{{ include "stoker.name" . }}-(ro
 {{- include "stoker.resolveParallelism" $pool }}
 {{- end }}
 {{- end }}
+{{- include "stoker.resolveRoles" (list $ $pools) }}
 {{- if not (or $pools .Values.engines.labels) }}
 {{- fail "give a model, as in --set pools.default.model=ORG/NAME, or engines.labels for pods of your own" }}
 {{- end }}

@@ -40,6 +40,14 @@ spec:
       ports:
         - {port: 5500, endPort: 5699}
     {{- end }}
+    {{- with $pool.partners }}
+    - from: # apart from the bootstrap port, a transfer chooses its own ports
+        {{- range . }}
+        - podSelector:
+            matchLabels:
+              {{- include "stoker.poolLabels" (list $ (dict "name" .)) | nindent 14 }}
+        {{- end }}
+    {{- end }}
     {{- if gt (int $pool.nodes) 1 }}
     - from: # the pods of one engine choose their own ports
         - podSelector:
