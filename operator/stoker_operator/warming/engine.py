@@ -68,7 +68,13 @@ class Engine:
         elif self._info and self._info.role is Role.PREFILL and "max_tokens" in body:
             body = {**body, "max_tokens": 1}  # without a partner, it refuses to write more
         async with _sorting_errors():
-            return await self._client.generate(path, body, rank)
+            try:
+                return await self._client.generate(path, body, rank)
+            except AnswerError as error:
+                # Alone, a decode worker makes up the first token. By then the grammar is compiled.
+                if "bootstrap_host" in body and b"Grammar accept_token failed" in error.body:
+                    return 0
+                raise
 
     async def load(self) -> RankLoad:
         """Of the first rank. Empty where the engine does not say."""
