@@ -1,5 +1,8 @@
 """The chart's prefill and decode pools."""
 
+from contextlib import suppress
+
+import aiohttp
 import pytest
 import yaml
 
@@ -56,7 +59,8 @@ async def test_an_installed_pair_is_warmed_and_serves(space, bed, engine_dir, tm
     client = await release.client(bed)
 
     async def answer():
-        return (reply := await client.post(chat())).status == 200 and reply
+        with suppress(aiohttp.ClientConnectorError):  # the Service has no endpoint yet
+            return (reply := await client.post(chat())).status == 200 and reply
 
     reply = await soon(answer)
     assert reply.replica == "stoker-pool-default-0"

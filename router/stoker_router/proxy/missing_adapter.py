@@ -21,7 +21,7 @@ def lacks_adapter(failed: Attempt) -> bool:
 
 async def find_adapter(failed: Attempt, fleet: Fleet) -> bool:
     """Whether another try is worth making. The replica is then ruled out, unless it has it now."""
-    call, unfit, replica = failed.call, failed.history.unfit, failed.lease.replica
+    call, unfit, replica = failed.call, failed.history.unfit, failed.at_fault.replica
     model, name = call.model, call.adapter
     is_coming = name in fleet.declared_adapters and not model.replicas_with(name)
     if is_coming and not failed.history.has_waited_for_adapter:

@@ -290,3 +290,18 @@ async def test_each_role_has_its_own_load_and_demand(bed):
         )
     await prefill.stop()
     await until(lambda: served.samples("role_replicas") == [0, 0, 1])
+
+
+async def test_a_decode_replica_that_turns_out_to_lack_the_adapter_is_the_one_replaced(bed):
+    (prefill,) = await bed.replicas(1, role=Role.PREFILL)
+    lacking, having = await bed.replicas(2, role=Role.DECODE)
+    for each in (prefill, lacking, having):
+        each.adapters = {"sql"}
+    served = await bed.router([prefill, lacking, having], health_check_interval_secs=60)
+    await until(lambda: len(served.pool.decoders) == 2)
+    lacking.adapters = {"other"}
+    replies = [await served.post(chat(model="smol:sql")) for _ in range(2)]
+    assert {(each.status, each.headers["x-stoker-decode"]) for each in replies} == {
+        (200, having.url)
+    }
+    assert inference(lacking)
