@@ -15,6 +15,7 @@ from stoker_bench.redis_server import RedisServer
 from stoker_sim.ports import free_ports
 from stoker_sim.scheduler import Hardware
 from tests.router.proxy.test_continuing import USAGE, killed_midway
+from tests.router.proxy.test_pairs import paired
 from tests.support import CHAT, MODEL, STREAMING_PATHS, as_tenant, chat, request_for, text, until
 
 pytestmark = pytest.mark.redis
@@ -64,6 +65,13 @@ async def test_two_routers_keep_one_ledger_by_tenant_model_and_adapter(bed, redi
     }
     graphed = [r.metric("usage_tokens_total", tenant="red", model=MODEL) for r in (one, other)]
     assert sum(graphed) == red["prompt_tokens"] + red["output_tokens"]
+
+
+async def test_a_request_that_two_replicas_serve_as_a_pair_counts_once(bed, redis):
+    served, *_ = await paired(bed, redis_url=redis.url)
+    bodies = [chat(text(1)), chat(text(1)), chat(text(1), stream=True, **USAGE)]
+    sums = sum([told(await served.post(body)) for body in bodies], Counter())
+    assert await ledger(served, 3) == {(): sums} and sums["cached_tokens"]
 
 
 @pytest.mark.parametrize("path", STREAMING_PATHS)

@@ -134,7 +134,10 @@ async def test_they_act_as_one_while_redis_is_away_and_one_that_dies_ends_all(be
 
 async def test_workers_given_by_hand_reach_all_and_a_killed_parent_leaves_nothing(bed, router):
     old, new = await bed.replicas(2)
-    await router.start(bed, [old])
+    (picker,) = free_ports(1)
+    await router.start(bed, [old], "--picker-port", picker)
+    for child in router.children:
+        assert picker in {each.laddr.port for each in child.net_connections("tcp")}
     assert (await router.admin.post({"url": new.url}, "/workers", **ADMIN)).status == 202
     await until(partial(router.has, 2, "replicas_serving"))
     first, _ = (await router.admin.get("/workers", **ADMIN)).json["workers"]
