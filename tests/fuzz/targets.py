@@ -52,7 +52,7 @@ def upstream(data):
         connection, exchange, ends = Connection(deque()), Exchange(shape, hide_usage=True), []
         exchange.when_ended = lambda: ends.append(exchange.error)
         connection.connection_made(Socket())
-        connection.send(b"", exchange)
+        connection.send(b"", b"", exchange)
         for packet in packets:
             connection.data_received(packet)
         connection.connection_lost(None)

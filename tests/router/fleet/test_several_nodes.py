@@ -42,7 +42,7 @@ async def test_a_rank_on_another_node_is_followed_at_its_pods_address(bed):
         for ip in ("127.0.0.2", "127.0.0.3")
     ]
     served = await bed.router(await bed.replicas(model="other"))
-    settings = SimpleNamespace(selector=(), service_discovery_port=port, warm_deadline_secs=0)
+    settings = SimpleNamespace(selectors=[set()], service_discovery_port=port, warm_deadline_secs=0)
     fleet = served.router.fleet
     fleet.remove(*fleet.monitors)
     discovery = Discovery(SimpleNamespace(path=lambda *_: ""), settings, fleet)

@@ -34,6 +34,9 @@ class Wire:
     def write(self, data):
         self.sent += data
 
+    def writelines(self, pieces):
+        self.write(b"".join(pieces))
+
     def close(self):
         self.closed = True
 
@@ -67,7 +70,7 @@ class Listener:
 
 def ask(connection, answer, places=()):
     listener = Listener()
-    connection.send(b"request", listener)
+    connection.send(b"head", b"body", listener)
     for piece in cut_up(answer, places):
         connection.data_received(piece)
     return listener
