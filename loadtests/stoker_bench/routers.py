@@ -54,6 +54,11 @@ _STICKY = (
     "--disable-worker-overload-protection --balance-rel-threshold 3 "
     "--prefix-hash-load-factor 3 --prefix-hash-balance-abs-threshold 64"
 )
+_LONG_MATCH = "--policy cache_aware --cache-threshold 0.8"
+# By default smg leaves a replica whose cache is 80% in use, and favours each new one for a minute.
+_UNGUARDED = (
+    "--disable-worker-overload-protection --worker-warmup-secs 0 --worker-warmup-divert-every 0"
+)
 _BY_PREFILL = "--router-prefill-load-scale=64 --router-kv-overlap-score-credit=1.5"
 _PREDICTING = "--router-predicted-ttl-secs=5"
 _TWO_TIER = f"--router-policy-config {shlex.quote(str(TWO_TIER_POLICY))} {_PREDICTING}"
@@ -67,10 +72,12 @@ CONTENDERS = (
     Contender("smg", "cache_aware", "--policy cache_aware"),
     Contender("smg", "cache_aware, tight", f"--policy cache_aware {_TIGHT} --overlap-decay 1"),
     Contender("smg", "cache_aware, sticky", f"--policy cache_aware {_STICKY}"),
+    Contender("smg", "cache_aware, long match", f"{_LONG_MATCH} {_UNGUARDED}"),
     Contender("smg", "prefix_hash", f"--policy prefix_hash {_STICKY}"),
     Contender("smg", "least_load", "--policy least_load"),
     Contender("sglang-router", "cache_aware", "--policy cache_aware"),
     Contender("sglang-router", "cache_aware, tight", f"--policy cache_aware {_TIGHT}"),
+    Contender("sglang-router", "cache_aware, long match", _LONG_MATCH),
     Contender("dynamo", "by prefill", _BY_PREFILL, kv_events=True),
     Contender("dynamo", "by prefill, predicting", f"{_BY_PREFILL} {_PREDICTING}", kv_events=True),
     Contender("dynamo", "two-tier", _TWO_TIER, kv_events=True),
