@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from time import monotonic
 
 from stoker.adapters.store import SYNC_SECONDS, AdapterStore
 from stoker.registry.store import UnavailableError
@@ -13,8 +14,7 @@ async def share_adapters(store: AdapterStore, fleet: Fleet) -> None:
     while True:
         seconds: dict[str, float] = {}
         for model in fleet.models.values():
-            seconds |= model.adapter_seconds
-            model.adapter_seconds.clear()
+            seconds |= model.adapter_traffic.take(monotonic())
         with suppress(UnavailableError):
             withdrawn, declared = await store.withdrawn(), await store.declared()
             fleet.declared_adapters = {name: each.model for name, each in declared.items()}

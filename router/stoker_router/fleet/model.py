@@ -1,7 +1,7 @@
 """One served model: keeps the scheduler's pool in step with the workers that serve it."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Set
 from contextlib import suppress
 from time import monotonic
@@ -16,6 +16,7 @@ from stoker.scheduling.scheduler import Scheduler
 from stoker.scheduling.traits import traits_of
 from stoker.wire.reports import Role, ServerInfo
 from stoker_router.fleet.account import MissAccount
+from stoker_router.fleet.adapter_traffic import AdapterTraffic
 from stoker_router.fleet.cards import own_card
 from stoker_router.fleet.endpoint import Endpoint
 from stoker_router.fleet.keyers import Keyers
@@ -54,8 +55,7 @@ class Model:
         self.account = MissAccount(name, metrics, settings.max_index_blocks, monotonic())
         self.pool.index.on_loss = self.account.history.lose
         self.keys_counted = children(metrics.keys, [name])
-        #: How long each adapter's requests have been open, since the operator was last told.
-        self.adapter_seconds: dict[str, float] = defaultdict(float)
+        self.adapter_traffic = AdapterTraffic()
         #: Seconds without any replica.
         self.empty_for = 0.0
         self.declared: Declaration | None = None

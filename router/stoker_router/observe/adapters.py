@@ -1,4 +1,4 @@
-"""Each adapter's metrics, and the traffic that the operator places it by."""
+"""Each adapter's metrics."""
 
 from stoker.wire.usage import Usage
 from stoker_router.metrics import Metrics
@@ -14,8 +14,6 @@ def count_for_adapter(metrics: Metrics, attempt: Attempt, usage: Usage | None, n
     is_listed = identity is not None and call.adapter in identity.cards
     labels = call.model.name, metrics.adapter_label(call.adapter, is_listed)
     metrics.adapter_requests.labels(*labels, outcome_name(outcome)).inc()
-    if is_listed:
-        call.model.adapter_seconds[call.adapter] += now - call.arrived
     if first and outcome < 400 and not call.is_continuation:
         metrics.adapter_first_token.labels(*labels).observe(first - call.arrived)
     if usage:

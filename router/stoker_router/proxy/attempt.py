@@ -35,6 +35,9 @@ class Attempt:
         self.first_token_at: float | None = None
         #: What the fleet had seen of its prompt before it was answered.
         self.recall = Recall()
+        if call.adapter and call.adapter in lease.replica.capabilities.adapters:
+            since = monotonic() if call.is_continuation else call.arrived  # with its wait
+            call.model.adapter_traffic.begin(self, call.adapter, since)
 
     @property
     def routing_headers(self) -> bytes:
@@ -61,6 +64,8 @@ class Attempt:
     def end(self) -> Usage | None:
         """Hang up if the answer is still coming, and close the lease."""
         self._hang_up()
+        if self.call.adapter:
+            self.call.model.adapter_traffic.end(self, monotonic())
         usage = self.exchange.usage() if self.call.api.computes else None
         if usage and usage.cached is None and self.endpoint.info.enable_cache_report:
             usage = usage._replace(cached=0)  # some routes leave a zero out

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from time import monotonic
 
 import pytest
 
@@ -114,6 +115,21 @@ async def test_copies_follow_the_traffic_and_no_request_fails_meanwhile(bed, rep
     async with asyncio.timeout(60):
         await asyncio.gather(*map(client, "abc" + "d" * 16))
     assert statuses.keys() == {200}
+
+
+@pytest.mark.redis
+async def test_an_adapter_gets_copies_though_none_of_its_requests_ends(bed, replicas, access):
+    for name in "abcd":
+        await load(access, adapter(name))
+    served = await bed.router(replicas, redis_url=access.redis_url)
+    watch(bed, access)
+    (holder,) = [replica for replica in replicas if "d" in replica.adapters]
+    holder.faults.pause_after = 1
+    asking = asyncio.gather(*(served.post(chat(model="d", stream=True)) for _ in range(16)))
+    await until(lambda: copies(replicas)["d"] > 1)
+    holder.resume()
+    assert {reply.status for reply in await asking} == {200}
+    await until(lambda: not served.router.fleet.models[MODEL].adapter_traffic.take(monotonic()))
 
 
 @pytest.mark.redis
