@@ -7,9 +7,9 @@ import pytest
 from stoker_bench.adapters import Setting, measure_adapters, random_placement
 from stoker_bench.model import DEFAULT_TOKENIZER
 from stoker_cli.main import run
-from stoker_sim.profiles import DEFAULT_PROFILE, PROFILES
+from stoker_sim.profiles import PROFILES
 
-FULL = Setting(50, 8, 8, 1.0, 0.5, 45, PROFILES[DEFAULT_PROFILE], DEFAULT_TOKENIZER)
+FULL = Setting(50, 8, 8, 1.0, 0.5, 45, PROFILES["qwen-32b-2xh100"], DEFAULT_TOKENIZER)
 
 
 def test_random_placement_fills_every_slot_and_leaves_no_adapter_out():
