@@ -340,12 +340,18 @@ class SimulatedReplica:
         return _json({"version": "0.5.23", "loads": loads})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        body = await request.json()
-        ids = unpack(self._prompts(CHAT if "messages" in body else COMPLETIONS, body)[0])
+        try:
+            body = await request.json()
+            ids = unpack(self._prompts(CHAT if "messages" in body else COMPLETIONS, body)[0])
+        except Exception:
+            return _json(error_body(Shape.CHAT, 400, "Either prompt or messages is needed."), 400)
         return _json({"tokens": ids, "count": len(ids)})
 
     async def _detokenize(self, request: web.Request) -> web.Response:
-        return _json({"text": self._keyer.encoder.decode((await request.json())["tokens"])})
+        try:
+            return _json({"text": self._keyer.encoder.decode((await request.json())["tokens"])})
+        except Exception:
+            return _json(error_body(Shape.CHAT, 400, "tokens must be a list of integers."), 400)
 
     async def _flush(self, request: web.Request) -> web.Response:
         if any(rank.scheduler.jobs for rank in self.ranks):
