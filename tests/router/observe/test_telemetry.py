@@ -64,6 +64,7 @@ async def test_clients_cannot_mint_series_and_dead_replicas_lose_theirs(bed):
             await served.post(chat(response_format=response_format))
 
     await ask(0)
+    await until(lambda: served.samples("usage_tokens_total"))  # these follow within a second
     before = series(served)
     for start in range(0, 1000, 20):
         await asyncio.gather(*map(ask, range(start, start + 20)))
