@@ -1,5 +1,6 @@
 """How long one placement takes in a large fleet, and how much memory the index holds."""
 
+import gc
 import statistics
 import tracemalloc
 from collections import deque
@@ -24,6 +25,7 @@ _RATE = 8
 
 
 def measure_decisions(setups: list[Setup], on_step: Callable[[], object]) -> Table:
+    gc.set_threshold(20_000)  # as in a router
     rows = []
     for setup in setups:
         workload, keyer = workload_of(setup), load_keyer(setup.tokenizer, setup.chat_template)
@@ -32,6 +34,7 @@ def measure_decisions(setups: list[Setup], on_step: Callable[[], object]) -> Tab
             for request in workload.requests
         ]
         on_step()
+        gc.freeze()  # a router does not have the workload to look through
         _, times, recording = _place_all(keys, setup.size.replicas, workload.cache_tokens)
         on_step()
         tracemalloc.start()

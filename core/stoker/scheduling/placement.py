@@ -15,9 +15,13 @@ from stoker.scheduling.pool import Pool
 from stoker.scheduling.replica import Replica
 from stoker.scheduling.scoring import Candidate, Work, pick
 
-#: Of a large group, only this many in hash order and this many idle ones are scored. The idle ones
-#: are the best of a sample: a larger one evens out load a little more, and takes longer.
-_SHORTLIST, _SAMPLE = 4, 48
+#: A group of up to this many is scored whole.
+_MOST_SCORED = 16
+#: Of a larger one, only the first few in hash order and a few idle ones are.
+_FIRST_SCORED, _IDLE_SCORED = 2, 3
+#: Past this size, the idle ones are the best of a sample. A larger one evens out load better.
+_MOST_SEARCHED, _SAMPLE = 64, 16
+_BY_BACKLOG = attrgetter("queued_tokens", "in_flight")
 _BY_LOAD = attrgetter("sequences")
 
 
@@ -209,12 +213,13 @@ def _tokens_on_path(key: Key, hashes: int) -> int:
 def _shortlist(pool: Pool, preferred: list[Replica], group: int, rotation: int) -> list[Replica]:
     """The members of a group that are worth scoring. Its time does not grow with the fleet."""
     members = [replica for replica in preferred if replica.bit & group]
-    if len(members) == group.bit_count():
+    if len(members) == (size := group.bit_count()):
         return members
-    if group.bit_count() <= 4 * _SHORTLIST:
+    if size <= _MOST_SCORED:
         return members + [each for each in pool.members(group, rotation) if each not in members]
-    sample = islice(pool.members(group, rotation * _SAMPLE), _SAMPLE)
-    return members[:_SHORTLIST] + sorted(sample, key=_BY_LOAD)[:_SHORTLIST]
+    others = pool.members(group, rotation * _SAMPLE)
+    searched = others if size <= _MOST_SEARCHED else islice(others, _SAMPLE)
+    return members[:_FIRST_SCORED] + sorted(searched, key=_BY_BACKLOG)[:_IDLE_SCORED]
 
 
 def _bits_of(pool: Pool, names: Iterable[str]) -> int:
