@@ -1,48 +1,86 @@
-"""The first-token figure and its table, both from docs/first-token.csv."""
+"""The figure and the tables of the comparison, all from docs/first-token.csv.
+
+`python -m scripts.figure REPORT.json...` writes that file from reports of `stoker bench compare`.
+"""
 
 import csv
+import json
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import fmean
 
-#: For each workload, the file's rows by contender and number of routers.
-Results = dict[str, dict[tuple[str, int], dict[str, str]]]
+Row = dict[str, str]
+#: For each workload, the file's rows by contender.
+Results = dict[str, dict[str, Row]]
 
-_ROUTERS = (("Stoker", "#2a9d6f"), ("smg", "#e69f22"), ("sglang-router", "#3d8bdb"))
+_ROUTERS = (
+    ("stoker", "#2a9d6f"), ("dynamo", "#a35bd6"), ("smg", "#e69f22"), ("sglang-router", "#3d8bdb"),
+)  # fmt: skip
+_NAMES = [name for name, _ in _ROUTERS]
 _LEFT, _WIDTH, _TOP, _ROW = 100, 600, 64, 24
-_LEAST_MS, _MOST_MS = 40, 50_000
-_TICKS = {100: "100 ms", 1000: "1 s", 10_000: "10 s"}
-_COLUMNS = ("Stoker", "With KV events", "smg", "sglang-router")
-_TABLE_START = "<!-- make generate writes this table from first-token.csv -->\n"
-_TABLE_END = "<!-- end of the table -->"
+_LEAST_MS, _MOST_MS = 20, 400
+_TICKS = {ms: f"{ms} ms" for ms in (25, 50, 100, 200)}
+_TABLES_START = "<!-- make generate writes these tables from first-token.csv -->\n"
+_TABLES_END = "<!-- end of the tables -->"
 
 
 def read_results(path: Path) -> Results:
     results: Results = {}
     for row in csv.DictReader(path.read_text().splitlines()):
-        results.setdefault(row["workload"], {})[row["contender"], int(row["routers"])] = row
+        results.setdefault(row["workload"], {})[row["contender"]] = row
     return results
 
 
-def with_table(page: str, results: Results) -> str:
-    """The page, with the table between its two markers written anew."""
-    rows = [["p90 first token, ms", "Requests/s", *_COLUMNS, "Stoker over the best peer"]]
-    for workload, runs in results.items():
-        cells = [
-            " / ".join(_cell(runs[name, n]) for n in (1, 3) if (name, n) in runs)
-            for name in _COLUMNS
-        ]
-        times = ([int(runs[name, n]["p90_ms"]) for name, _ in _ROUTERS] for n in (1, 3))
-        ratios = " / ".join(f"{stoker / min(peers):.2f}" for stoker, *peers in times)
-        rows.append([workload, runs["Stoker", 1]["rate"], *cells, ratios])
+def rows_of_report(path: Path) -> Iterator[Row]:
+    """Each contender's best settings, with one router."""
+    for entry in json.loads(path.read_bytes())["entries"]:
+        if entry["is_best"] and entry["routers"] == 1:
+            runs = entry["runs"]
+            times = [1000 * run["first_token"]["p90"] for run in runs]
+            failed = fmean(run["failures"] / run["requests"] for run in runs)
+            yield {
+                "workload": entry["workload"],
+                "rate": f"{entry['rate']:.0f}",
+                "pooled": f"{100 * fmean(run['pooled_hit_rate'] for run in runs):.1f}",
+                "contender": entry["family"],
+                "settings": entry["settings"],
+                "hit": f"{100 * fmean(run['hit_rate'] or 0 for run in runs):.1f}",
+                "p90_ms": f"{fmean(times):.0f}",
+                "half_range_ms": f"{(max(times) - min(times)) / 2:.0f}",
+                "overloaded": "yes" if failed > 0.1 else "no",
+            }
+
+
+def with_tables(page: str, results: Results) -> str:
+    """The page, with what is between its two markers written anew."""
+    times = _table(["p90 first token, ms", "Requests/s", "Over the best peer"], results, _times)
+    hits = _table(["Hit rate, %", "One pooled cache", "Stoker, % of pooled"], results, _hits)
+    start, end = page.index(_TABLES_START), page.index(_TABLES_END)
+    return f"{page[:start]}{_TABLES_START}{times}\n{hits}{page[end:]}"
+
+
+def _table(titles: list[str], results: Results, cells: Callable[[list[Row]], list[str]]) -> str:
+    rows = [[*titles[:2], *_NAMES, titles[2]]]
+    rows += [[workload, *cells([runs[n] for n in _NAMES])] for workload, runs in results.items()]
     head, *body = (f"| {' | '.join(row)} |\n" for row in rows)
-    table = "".join([head, "|---" * len(rows[0]) + "|\n", *body])
-    return page[: page.index(_TABLE_START)] + _TABLE_START + table + page[page.index(_TABLE_END) :]
+    return "".join([head, "|---" * len(rows[0]) + "|\n", *body])
 
 
-def _cell(run: dict[str, str]) -> str:
-    spread = f" ±{int(run['half_range_ms']):,}" if run["half_range_ms"] else ""
-    return f"{int(run['p90_ms']):,}{spread}{'†' if run['overloaded'] == 'yes' else ''}"
+def _times(runs: list[Row]) -> list[str]:
+    stoker, *peers = (int(run["p90_ms"]) for run in runs)
+    cells = [
+        f"{int(run['p90_ms']):,} ±{int(run['half_range_ms']):,}{'†' * (run['overloaded'] == 'yes')}"
+        for run in runs
+    ]
+    return [runs[0]["rate"], *cells, f"{stoker / min(peers):.2f}"]
+
+
+def _hits(runs: list[Row]) -> list[str]:
+    pooled, stoker = float(runs[0]["pooled"]), float(runs[0]["hit"])
+    share = f"{100 * stoker / pooled:.1f}" if pooled >= 1 else "-"
+    return [runs[0]["pooled"], *(run["hit"] for run in runs), share]
 
 
 def _x(ms: float) -> int:
@@ -64,14 +102,14 @@ def _shapes(rows: list[tuple[str, list[int]]], bottom: int) -> Iterator[str]:
         yield f'<path d="M{_LEFT} {y}h{_WIDTH}" stroke="#eceef1"/>'
         # Different sizes, so that equal figures do not hide each other.
         for ms, (_, colour), radius in zip(
-            times[1:] + times[:1], _ROUTERS[1:] + _ROUTERS[:1], (7, 5, 5), strict=True
+            times[1:] + times[:1], _ROUTERS[1:] + _ROUTERS[:1], (8, 7, 6, 4), strict=True
         ):
             yield f'<circle cx="{_x(ms)}" cy="{y}" r="{radius}" fill="{colour}"/>'
 
 
 def first_token_chart(results: Results) -> str:
     rows = [
-        (workload, [int(runs[name, 1]["p90_ms"]) for name, _ in _ROUTERS])
+        (workload, [int(runs[name]["p90_ms"]) for name in _NAMES])
         for workload, runs in results.items()
     ]
     bottom = _TOP + _ROW * len(rows)
@@ -81,3 +119,11 @@ def first_token_chart(results: Results) -> str:
     )
     ground = '<rect width="100%" height="100%" rx="6" fill="#fff"/>'
     return "\n".join([head, ground, *_shapes(rows, bottom), "</svg>\n"])
+
+
+if __name__ == "__main__":
+    listed = [row for name in sys.argv[1:] for row in rows_of_report(Path(name))]
+    with Path("docs/first-token.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(listed[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(listed)

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from scripts import protobuf, reference, schemas
-from scripts.figure import first_token_chart, read_results, with_table
+from scripts.figure import first_token_chart, read_results, with_tables
 from stoker_dashboards.build import dashboards
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +25,7 @@ def from_code() -> dict[str, str]:
         **protobuf.compiled(ROOT),
         "docs/reference.md": reference.page(),
         "docs/first-token.svg": first_token_chart(results),
-        "docs/benchmarks.md": with_table((ROOT / "docs/benchmarks.md").read_text(), results),
+        "docs/benchmarks.md": with_tables((ROOT / "docs/benchmarks.md").read_text(), results),
         "charts/stoker/values.yaml": schemas.values_file(),
         "charts/stoker/values.schema.json": schemas.values_schema(),
         "charts/stoker/crds/schemaregistry.yaml": schemas.crd(),
