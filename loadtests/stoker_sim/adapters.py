@@ -1,8 +1,10 @@
 """A replica's LoRA adapters, kept as SGLang keeps them. They change no answer or step's cost."""
 
-from collections.abc import Callable, Iterator, MutableSet
+import sys
+from collections.abc import Callable
 from typing import Any
 
+from stoker.runtime.recent import Recent
 from stoker.wire.apis import Shape
 
 #: An assumption, not a measurement: the scheduler reads the weights itself, and runs nothing else.
@@ -17,37 +19,21 @@ def adapter_of(shape: Shape, body: dict[str, Any], model: str) -> str:
     return named if isinstance(named, str) and shape is not Shape.RESPONSES else ""
 
 
-class Adapters(MutableSet[str]):
+class Adapters(Recent[str]):
     """The names of those that are loaded. A refusal is a `ValueError` in the engine's words."""
 
     def __init__(self, slots: int, on_load: Callable[[], object]) -> None:
+        super().__init__(slots or sys.maxsize)
         #: Each one that was ever loaded, with its path.
         self.paths: dict[str, str] = {}
         #: Paths that hold no adapter.
         self.broken: set[str] = set()
         self._slots = slots
         self._on_load = on_load
-        #: The least recently used first.
-        self._loaded: dict[str, None] = {}
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._loaded
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._loaded)
-
-    def __len__(self) -> int:
-        return len(self._loaded)
 
     def add(self, value: str) -> None:
         self.paths.setdefault(value, f"/adapters/{value}")
-        self._loaded.pop(value, None)
-        self._loaded[value] = None
-        if 0 < self._slots < len(self):
-            self.discard(next(iter(self)))
-
-    def discard(self, value: str) -> None:
-        self._loaded.pop(value, None)
+        super().add(value)
 
     def load(self, name: str, path: str) -> None:
         if not self._slots:
@@ -76,4 +62,4 @@ class Adapters(MutableSet[str]):
 
     def forget(self) -> None:
         self.paths.clear()
-        self._loaded.clear()
+        super().clear()
