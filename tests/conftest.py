@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 from unittest.mock import patch
 
@@ -42,6 +44,17 @@ def pytest_asyncio_loop_factories(config, item):
 def unavailable(reason):
     """For what the host lacks, which CI must have. Never for a set-up that was tried and failed."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def grpc_is_polling():
+    return any("_poll_wrapper" in thread.name for thread in threading.enumerate())
+
+
+def pytest_runtest_logfinish():
+    """Freeing gRPC's last server waits for its polling thread. A router does that on exit. Here
+    the collector would do it at any time, on the loop of some later test."""
+    if grpc_is_polling():
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -161,6 +161,7 @@ class Bed(AsyncExitStack):
     def __init__(self, tokenizer_dir, keyer):
         super().__init__()
         self.tokenizer_dir, self.keyer = str(tokenizer_dir), keyer
+        self._routers = []  # so that none is freed on the loop; see pytest_runtest_logfinish
 
     async def __aenter__(self):
         await super().__aenter__()
@@ -189,6 +190,7 @@ class Bed(AsyncExitStack):
         urls = tuple(getattr(worker, "url", worker) for worker in workers)
         defaults = {"port": 0, "prometheus_port": 0, "health_check_interval_secs": 0.05}
         router = await asyncio.to_thread(Router, Settings(worker_urls=urls, **defaults | settings))
+        self._routers.append(router)
         await self.enter_async_context(router)
         if wait:
             await until(router._is_ready)
