@@ -6,6 +6,7 @@ from typing import NamedTuple
 _OURS = 'namespace=~"$namespace"'
 _MODEL = f'{_OURS},model=~"$model"'
 _COMPUTED = 'kind!="cached"'
+_POOL, _ADAPTER = "model, pool", "model, adapter"
 _NOW, _RANGE = "$__rate_interval", "$__range"
 
 
@@ -71,8 +72,8 @@ def _stat(title: str, description: str, unit: str, query: str) -> Panel:
     return Panel(title, description, unit, {title: query}, "stat")
 
 
-def _by(label: str, query: str) -> dict[str, str]:
-    return {f"{{{{{label}}}}}": query}
+def _by(labels: str, query: str) -> dict[str, str]:
+    return {" ".join(f"{{{{{label}}}}}" for label in labels.split(", ")): query}
 
 
 _HIT_RATE = _stat(
@@ -141,7 +142,7 @@ OVERVIEW = (
         "Demand",
         "What autoscaling follows: open and waiting requests in each pool.",
         "short",
-        {"{{model}} {{pool}}": _sum("model, pool", f"stoker_demand_requests{{{_MODEL}}}")},
+        _by(_POOL, _sum(_POOL, f"stoker_demand_requests{{{_MODEL}}}")),
     ),
     Panel(
         "Inside the engines",
@@ -411,9 +412,55 @@ TENANTS = (
     ),
 )
 
+_TRIES = _rate("pool_requests", _POOL)
+_FAILED_TRIES = _rate("pool_requests", _POOL, 'outcome="failed"')
+_POOL_HITS = _rate("pool_tokens", _POOL, 'kind="cached"')
+_POOL_PROMPTS = _rate("pool_tokens", _POOL, 'kind!="answer"')
+
+MODELS = (
+    Panel(
+        "Weights of a split",
+        "Each pool's share of new conversations, as the routers have it now.",
+        "percentunit",
+        _by(_POOL, f"avg by ({_POOL}) (stoker_pool_share{{{_MODEL}}})"),
+        "stack",
+    ),
+    Panel(
+        "Failed tries by pool",
+        "With those that another pool made good, which clients do not see.",
+        "percentunit",
+        _by(_POOL, f"({_FAILED_TRIES} or 0 * {_TRIES}) / ({_TRIES} > 0)"),
+    ),
+    Panel(
+        "First token by pool, p90",
+        "From arrival at the router, for streams.",
+        "s",
+        _by(_POOL, _quantile(0.9, "pool_first_token", _POOL)),
+    ),
+    Panel(
+        "Hit rate by pool",
+        "A pool with little traffic keeps fewer prefixes warm, whatever it runs.",
+        "percentunit",
+        _by(_POOL, f"{_POOL_HITS} / ({_POOL_PROMPTS} > 0)"),
+    ),
+    Panel(
+        "Requests by adapter",
+        "The ten busiest.",
+        "reqps",
+        _by(_ADAPTER, f"topk(10, {_rate('adapter_requests', _ADAPTER)})"),
+    ),
+    Panel(
+        "First token by adapter, p90",
+        "The ten slowest. One that stands out may be loaded on too few replicas.",
+        "s",
+        _by(_ADAPTER, f"topk(10, {_quantile(0.9, 'adapter_first_token', _ADAPTER)})"),
+    ),
+)
+
 DASHBOARDS = {
     "overview": ("Overview", OVERVIEW),
     "cache": ("Cache", CACHE),
     "tenants": ("Tenants and the queue", TENANTS),
+    "models": ("Splits and adapters", MODELS),
     "schemas": ("Schemas and warming", SCHEMAS),
 }

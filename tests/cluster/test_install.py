@@ -203,7 +203,8 @@ async def test_a_replaced_pod_serves_only_once_it_is_warm_and_the_dashboards_sho
     )
     await point_at_pods(scraper, release)
     await next_scrapes(scraper)
-    queries = panel_queries().items()
+    # It has no split and no adapter; tests/dashboards has both.
+    queries = [(name, each) for name, each in panel_queries().items() if name[0] != "models"]
     assert [name for name, each in queries if not await query(scraper, each, space.name)] == []
     await space.kubectl("scale", "deployment/stoker-operator", "--replicas=0")
     await space.kubectl("label", "pod", f"{POOL}-0", "stoker.dev/engine-of-")

@@ -113,7 +113,7 @@ def test_each_alert_has_a_runbook_entry_and_every_metric_exists():
     assert {name for name in families if f"`{name}`" not in reference} == set()
 
 
-@pytest.mark.parametrize("name", ["overview", "cache", "tenants", "schemas"])
+@pytest.mark.parametrize("name", ["overview", "cache", "tenants", "models", "schemas"])
 def test_a_dashboard_survives_grafanas_own_models_and_is_complete(name):
     register_default_plugins()
     document = json.loads((ROOT / f"dashboards/{name}.json").read_text())
