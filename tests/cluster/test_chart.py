@@ -79,6 +79,21 @@ async def test_a_wrong_value_is_named(helm, values, complaint):
         await render(values, helm)
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"poolDefaults": {"adapters": {"slots": 2, "maxRank": None}}},
+        {"poolDefaults": {"adapters": {"slots": 2, "s3": {"uri": "s3://a/b", "image": None}}}},
+        {"poolDefaults": {"hierarchicalCache": {"enabled": True, "sizeGb": None}}},
+        {"router": {"autoscaling": {"enabled": True, "targetCpuPercent": None}}},
+    ],
+)
+async def test_a_default_that_an_upgrade_left_out_does_not_become_zero(values):
+    """To Helm, a null removes the default, as --reuse-values from an older chart does."""
+    with pytest.raises(CommandError, match="--reset-then-reuse-values"):
+        await render(MINIMAL | values)
+
+
 async def test_a_zero_or_false_overrides_a_default_and_text_stays_text():
     template = '{{ bos_token }} "x": $(HOME)\r\n---\n\t#é'
     objects = await render(pool(replicas=0, gpus=0, kvEvents=False, chatTemplate=template))

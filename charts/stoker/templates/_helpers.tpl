@@ -36,6 +36,15 @@ namespace={{ quote .Release.Namespace }},pod=~"{{ include "stoker.name" . }}-(ro
 {{- toYaml (.Values.engines.labels | default (dict "stoker.dev/engine-of" .Release.Name)) }}
 {{- end }}
 
+{{/* (list NAME VALUES KEY...): an upgrade with --reuse-values lacks the defaults of newer values. */}}
+{{- define "stoker.needsDefaults" -}}
+{{- range slice . 2 }}
+{{- if not (hasKey (index $ 1) .) }}
+{{- fail (printf "%s.%s has lost its default: upgrade with --reset-then-reuse-values, or set it" (first $) .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* Every pool, with its defaults filled in, as JSON. */}}
 {{- define "stoker.pools" -}}
 {{- $pools := dict }}
@@ -45,6 +54,15 @@ namespace={{ quote .Release.Namespace }},pod=~"{{ include "stoker.name" . }}-(ro
 {{- $_ := required (printf "pools.%s.model is not set" $name) $pool.model }}
 {{- if and $pool.weights.claim.name $pool.weights.s3.uri }}
 {{- fail (printf "pools.%s.weights has both a claim and a bucket" $name) }}
+{{- end }}
+{{- if ($pool.adapters).slots }}
+{{- include "stoker.needsDefaults" (list (printf "pools.%s.adapters" $name) $pool.adapters "maxRank" "targetModules") }}
+{{- end }}
+{{- if (($pool.adapters).s3).uri }}
+{{- include "stoker.needsDefaults" (list (printf "pools.%s.adapters.s3" $name) $pool.adapters.s3 "image") }}
+{{- end }}
+{{- if ($pool.hierarchicalCache).enabled }}
+{{- include "stoker.needsDefaults" (list (printf "pools.%s.hierarchicalCache" $name) $pool.hierarchicalCache "sizeGb" "writePolicy") }}
 {{- end }}
 {{- /* Both patches apply, one after the other. */}}
 {{- $_ := set $pool "podPatch" $given.podPatch }}

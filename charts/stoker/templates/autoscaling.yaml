@@ -64,6 +64,7 @@ spec:
 {{- end }}
 {{- with $scaling := .Values.router.autoscaling }}
 {{- if .enabled }}
+{{- include "stoker.needsDefaults" (list "router.autoscaling" . "minReplicas" "maxReplicas" "targetCpuPercent") }}
 {{- include "stoker.checkReplicaRange" (list "router" $scaling) }}
 ---
 apiVersion: autoscaling/v2
