@@ -20,9 +20,10 @@ from stoker_router.proxy.call import Call
 _INLINE_BYTES = 128 * 1024
 _INLINE_CONTAINERS = 512
 _INLINE_BATCH = 64
-# A smaller body is always keyed at once. A larger one is quick if its prefix is known and slow if
-# not, so a tenant's slow ones get a share of each window on the event loop, and then use threads.
-_SMALL_BYTES = 8 * 1024
+# A smaller body is always keyed at once. A larger one is slow if its prefix is new, or if it has
+# many messages and the template looks through all for each. A tenant's slow ones get a share of
+# each window on the event loop, and then use threads.
+_SMALL_BYTES, _SMALL_CONTAINERS = 8 * 1024, 16
 _SLOW_SECONDS = 0.002
 _WINDOW_SECONDS = 0.1
 _INLINE_SHARE = 0.2
@@ -64,9 +65,10 @@ class Keying:
             or body.containers > _INLINE_CONTAINERS
             or _is_big_batch(body.fields)
         )
+        is_small = len(body.raw) <= _SMALL_BYTES and body.containers <= _SMALL_CONTAINERS
         keys = {}
         for rendering in call.model.renderings:
-            if is_large or len(body.raw) > _SMALL_BYTES:
+            if is_large or not is_small:
                 key = await self._key_fairly(call, rendering, body.fields, is_large)
             else:
                 key = _key(call, rendering, body.fields)

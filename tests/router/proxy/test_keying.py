@@ -163,8 +163,14 @@ async def test_a_prompt_far_past_every_context_is_not_tokenized_to_its_end(bed, 
     assert 8192 < sum(lengths) < 100_000
 
 
-@pytest.mark.parametrize("words", [40_000, 4000], ids=["large", "each small enough to run inline"])
-async def test_one_tenants_tokenizing_does_not_hold_up_another(bed, tmp_path, monkeypatch, words):
+@pytest.mark.parametrize(
+    ("words", "turns"),
+    [(40_000, 0), (4000, 0), (1, 100)],
+    ids=["large", "each small enough to run inline", "many short messages"],
+)
+async def test_one_tenants_tokenizing_does_not_hold_up_another(
+    bed, tmp_path, monkeypatch, words, turns
+):
     (keys := tmp_path / "keys.yaml").write_text(
         "tenants:\n  a: {keys: [key-of-tenant-a]}\n  b: {keys: [key-of-tenant-b]}\n"
     )
@@ -185,6 +191,7 @@ async def test_one_tenants_tokenizing_does_not_hold_up_another(bed, tmp_path, mo
     def send(tenant, words):
         headers = {"authorization": f"Bearer key-of-tenant-{tenant}"}
         body = chat(f"from {tenant}", system=text(tenant, words), max_tokens=1)
+        body["messages"] += [USER] * turns
         return served.post(body, headers=headers)
 
     burst = asyncio.gather(*(send("a", words) for _ in range(10)))
