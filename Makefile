@@ -19,7 +19,7 @@ test: lint ## Every check; the last line says what did not run on this host, and
 	@$(BIN)/python -m scripts.tiers
 
 fast: $(READY) ## The tests that need no other program
-	$(PYTEST) -q -m "not (long or slow or engine or redis or process or cluster or browser or prometheus)"
+	$(PYTEST) -q -n auto --maxprocesses 8 -m "not (long or slow or engine or redis or process or cluster or browser or prometheus)"
 
 cluster: $(READY) ## Only the tests on a real Kubernetes; needs root, Debian 12 and micromamba
 	$(IN_CLUSTER) $(PYTEST) -m "cluster and not long"

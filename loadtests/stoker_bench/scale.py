@@ -52,14 +52,10 @@ def measure_scale(
                 (after - before - rest) / requests
                 for before, after, rest in zip(began[1:], served[1:], at_rest, strict=True)
             )
-            figures = (
-                100 * at_rest[0] / seconds,
-                at_rest[2] / seconds / 1000,
-                own * 1e6,
-                heard * 1e6,
-            )
+            figures = size, 100 * at_rest[0] / seconds, at_rest[2] / seconds / 1000, own * 1e6
             rss = routers[0].process.rss_mib()
-            cells = [f"{figure:,.0f}" for figure in (size, *figures)]
+            cells = [f"{figure:,.0f}" for figure in figures]
+            cells.append(f"{heard * 1e6:,.0f}" if heard > 0 else "lost in the noise")
             rows.append([*cells, f"{sent / 1000:.1f}", f"{rss:.0f}"])
         on_step()
     title = f"Two routers, {_CASE.name}. Redis traffic is what they publish; each router gets all."

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
 from urllib.parse import parse_qs, parse_qsl, unquote
 
 import orjson
@@ -60,14 +60,12 @@ class ClientRoutes:
         self._constraints = constraints
         origins = settings.cors_allowed_origins
         self._cors = Cors(origins) if origins else None
-        description = openapi.document()
-        page = Response(
-            200, b"content-type: text/html; charset=utf-8\r\n", openapi.page(description)
-        )
+        # Made on first use, since most routers are never asked for them.
+        description, page = cache(_description), cache(_page)
         self._open: dict[bytes, tuple[bytes, Handler]] = {
             **Health(self.server, fleet).routes(),
-            b"/openapi.json": (b"GET", partial(_fixed, json_response(description))),
-            b"/docs": (b"GET", partial(_fixed, page)),
+            b"/openapi.json": (b"GET", partial(_in_thread, description)),
+            b"/docs": (b"GET", partial(_in_thread, page)),
         }
         self._fixed: dict[bytes, tuple[bytes, Route]] = {
             **{api.path.encode(): (b"POST", partial(self._infer, api)) for api in APIS},
@@ -203,5 +201,14 @@ async def _drip(tenant: Tenant, request: Request) -> Response | None:
     return None
 
 
-async def _fixed(response: Response, request: Request) -> Response:
-    return response
+def _description() -> Response:
+    return json_response(openapi.document())
+
+
+def _page() -> Response:
+    html = openapi.page(openapi.document())
+    return Response(200, b"content-type: text/html; charset=utf-8\r\n", html)
+
+
+async def _in_thread(make: Callable[[], Response], request: Request) -> Response:
+    return await asyncio.to_thread(make)

@@ -93,12 +93,13 @@ class Observer:
             key = attempt.lease.key
             if isinstance(key, MediaKey) and usage.prompt and call.sequences == 1:
                 endpoint.rendering.keyer.media_sizes.learn(key, usage.prompt)
-        if call.pools and _has_reached_replica(attempt):
+        has_reached_replica = not isinstance(attempt.exchange.error, ShortageError)
+        if call.pools and has_reached_replica:
             count_for_pool(self._metrics, attempt, usage, now)
         if outcome >= 400:
             endpoint = attempt.at_fault
         # A replica that has left has taken its series with it.
-        if call.model.pool.has(endpoint.replica) and _has_reached_replica(attempt):
+        if call.model.pool.has(endpoint.replica) and has_reached_replica:
             metrics = endpoint.metrics
             if retried:
                 metrics.retries.inc()
@@ -137,10 +138,6 @@ class Observer:
             self._second, self._logged = int(now), 0
         self._logged += 1
         return self._logged <= _FAILURES_LOGGED_IN_A_SECOND
-
-
-def _has_reached_replica(attempt: Attempt) -> bool:
-    return not isinstance(attempt.exchange.error, ShortageError)
 
 
 def _fields(
