@@ -23,6 +23,9 @@ LIFETIME_SECONDS = 600
 _ENTRY_BYTES, _BLOCK_BYTES = 1024, 48
 #: No request may take more than this part of the cap.
 _LARGEST_SHARE = 1 / 8
+#: First turns get that part too, and this much for each byte of later turns. They are copied only
+#: while a fifth of them return, so one-off requests would otherwise fill the cap for nothing.
+_FIRST_BYTES_PER_LATER = 4
 
 
 class Tokenized(NamedTuple):
@@ -62,7 +65,7 @@ class KeptRequests:
     """At most `max_bytes` of requests. First turns make room first, since many are one-offs."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.bytes = 0
+        self.bytes = self._later_bytes = 0
         self._max_bytes = max_bytes
         #: Both are oldest first.
         self._first_turns: OrderedDict[Conversation, KeptRequest] = OrderedDict()
@@ -84,8 +87,8 @@ class KeptRequests:
             return
         kept = KeptRequest(attempt.lease.demand, shape, raw, conversation.turns, monotonic(), size)
         (self._first_turns if kept.turn == 1 else self._later_turns)[conversation] = kept
-        self.bytes += size
-        while self.bytes > self._max_bytes:
+        self._count(kept, 1)
+        while self._is_overfull():
             self.drop(next(iter(self._first_turns or self._later_turns)))
 
     def get(self, conversation: Conversation) -> KeptRequest | None:
@@ -104,9 +107,18 @@ class KeptRequests:
     def drop(self, conversation: Conversation) -> None:
         for entries in (self._first_turns, self._later_turns):
             if kept := entries.pop(conversation, None):
-                self.bytes -= kept.size
+                self._count(kept, -1)
 
     def expire(self, now: float) -> None:
         for entries in (self._first_turns, self._later_turns):
             while entries and now - next(iter(entries.values())).kept_at > LIFETIME_SECONDS:
                 self.drop(next(iter(entries)))
+
+    def _count(self, kept: KeptRequest, sign: int) -> None:
+        self.bytes += sign * kept.size
+        if kept.turn != 1:
+            self._later_bytes += sign * kept.size
+
+    def _is_overfull(self) -> bool:
+        for_first = _LARGEST_SHARE * self._max_bytes + _FIRST_BYTES_PER_LATER * self._later_bytes
+        return self.bytes > min(self._later_bytes + for_first, self._max_bytes)

@@ -230,13 +230,20 @@ async def test_requests_are_kept_under_a_cap_and_for_a_time_and_first_turns_go_f
     bed, monkeypatch
 ):
     served, *_ = await bed.fleet(2, max_handoff_size=100_000)
-    (talk,) = await begun(served, 1)
+    talk, *_ = await begun(served, 3)
     for number in range(20):
         await Chat(f"once {number}").turn(served)
     assert 80_000 < served.metric("handoff_kept_bytes") <= 100_000
     assert await drain(served, talk.replica) == 0 and await talk.turn(served)
     monkeypatch.setattr("stoker_router.handoff.kept.LIFETIME_SECONDS", 0)
     await until(lambda: served.metric("handoff_kept_bytes") == 0)
+
+
+async def test_one_off_requests_alone_take_only_an_eighth_of_the_cap(bed):
+    served, *_ = await bed.fleet(2, max_handoff_size=400_000)
+    for number in range(20):
+        await Chat(f"once {number}").turn(served)
+    assert 35_000 < served.metric("handoff_kept_bytes") <= 50_000
 
 
 async def test_with_handoff_off_nothing_is_kept_and_a_drain_only_stops_traffic(bed):
