@@ -20,7 +20,8 @@ from stoker_cli.terminal import Terminal, visible
 #: What a spreadsheet would take for a formula, a number, a date or a truth value.
 _NOT_TEXT = re.compile(
     r"(?!\([a-z ]+\)$)[^a-z].*|true|false"
-    r"|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/. ]*\d[-/., \d]*",
+    r"|(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    r"|oct(ober)?|(nov|dec)(ember)?)[-/. ]*\d[-/., \d]*",
     re.IGNORECASE,
 )
 

@@ -11,8 +11,9 @@ from stoker_cli.main import run
 from tests.core.ledger.test_writer import store_at
 
 PERIOD = ["--since", "2028-01-01", "--until", "2028-01-31"]
-DANGEROUS = ["=1+1", "+a", "-a", "@a", "007", "1e5", "2028-01", "TRUE", "sept2", " =a", "(1)"]
-PLAIN = ["Qwen/Qwen3-8B", "(no key)", "marketing", 'a,"b";c']
+DANGEROUS = ["=1+1", "+a", "-a", "@a", "007", "1e5", "2028-01", "TRUE", " =a", "(1)"]
+DANGEROUS += ["sept2", "March-1", "dec 2028"]
+PLAIN = ["Qwen/Qwen3-8B", "(no key)", "marketing-2", "decode1", 'a,"b";c']
 
 
 @pytest.fixture
