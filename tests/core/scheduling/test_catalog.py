@@ -28,7 +28,6 @@ GLOBS = {"*": "small", "claude-*": "big", "claude-haiku-*": "asleep"}
         ("best", {"small", "best"}, Cause.MODEL_NOT_ALLOWED),
         ("claude-opus", {"small"}, Cause.MODEL_NOT_ALLOWED),
     ],
-    ids=str,
 )
 def test_an_alias_comes_before_a_served_name_and_the_longest_glob_after(name, allowed, meant):
     scheduler = Scheduler()
