@@ -103,28 +103,37 @@ def _download(name: str, revision: str | None) -> Path:
     """By name, because a Hub mirror may serve a repository's files and not its listing."""
     # Imported here because it adds 15 MiB, which a local tokenizer does not need.
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     fetch = partial(hf_hub_download, name, revision=revision)
+
+    def fetch_if_there(file: str) -> str | None:
+        try:
+            return fetch(file)
+        except EntryNotFoundError as error:
+            # The library takes a mirror's 404 for an outage, unless it has the Hub's own headers.
+            answer = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+            if isinstance(answer, HfHubHTTPError) and answer.response.status_code == 404:
+                return None
+            raise
+
     try:
         for file in _OPTIONAL_FILES:
-            with suppress(RemoteEntryNotFoundError):
-                fetch(file)
+            fetch_if_there(file)
     except LocalEntryNotFoundError:
         # The Hub is out of reach. The tokenizer is fetched last, so a cache with it has the rest.
         for file in TOKENIZER_FILES:
             with suppress(LocalEntryNotFoundError):
                 return Path(fetch(file, local_files_only=True)).parent
         raise
-    try:
-        return Path(fetch("tokenizer.json")).parent
-    except RemoteEntryNotFoundError:
-        with suppress(RemoteEntryNotFoundError):
-            fetch("tokenization_kimi.py")
-            return Path(fetch("tiktoken.model")).parent
-        raise
+    found = fetch_if_there("tokenizer.json") or (
+        fetch_if_there("tokenization_kimi.py") and fetch_if_there("tiktoken.model")
+    )
+    if not found:
+        raise StokerError("404 for tokenizer.json")
+    return Path(found).parent
 
 
 def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:

@@ -28,7 +28,7 @@ class Mirror(BaseHTTPRequestHandler):
         if content:
             self.send_header("etag", sha1(content).hexdigest())
             self.send_header("x-repo-commit", "1" * 40)
-        else:
+        elif self.server.explains_404:
             self.send_header("x-error-code", "EntryNotFound")
         self.end_headers()
         return content
@@ -40,9 +40,10 @@ class Mirror(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def hub(tokenizer_dir, tmp_path, monkeypatch):
+@pytest.fixture(params=[True, False], ids=["the Hub's 404", "a bare 404"])
+def hub(request, tokenizer_dir, tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        server.explains_404 = request.param
         server.asked, server.unreachable = [], set()
         server.files = {
             "tokenizer.json": (tokenizer_dir / "tokenizer.json").read_bytes(),
