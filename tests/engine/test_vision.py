@@ -62,8 +62,9 @@ async def test_what_the_router_expects_of_pictures_is_what_the_engine_reports(en
     assert error > 1000  # its size is not known yet
 
     # The window's state is saved after the system prompt only once a prompt has branched there.
+    # SGLang 0.5.23 keeps the whole of it for this model.
     error, cached = await send(body := about_a_picture(2))
-    assert error == 0 and cached < BLOCK_TOKENS
+    assert error == 0 and (cached < BLOCK_TOKENS) == replica.traits.needs_checkpoints
     error, cached = await send(about_a_picture(3))
     assert error == 0 and 200 < cached < 250
 
