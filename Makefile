@@ -46,7 +46,7 @@ chaos: $(READY) ## Kill, freeze and reset every part under load (about 10 minute
 	$(BIN)/stoker bench chaos
 	$(IN_CLUSTER) $(PYTEST) -s tests/cluster/test_chaos.py
 
-soak: $(READY) ## 5,000 streams, the longest prompts, a million requests (about 15 minutes)
+soak: $(READY) ## 5,000 streams, the longest prompts, a million requests (about 25 minutes)
 	$(BIN)/stoker bench soak
 
 fuzz: $(READY) ## Fuzz the parsers and the API for longer than the tests do
