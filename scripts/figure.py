@@ -20,8 +20,8 @@ _ROUTERS = (
 )  # fmt: skip
 _NAMES = [name for name, _ in _ROUTERS]
 _LEFT, _WIDTH, _TOP, _ROW = 100, 600, 64, 24
-_LEAST_MS, _MOST_MS = 20, 400
-_TICKS = {ms: f"{ms} ms" for ms in (25, 50, 100, 200)}
+_LEAST_MS, _MOST_MS = 20, 30_000
+_TICKS = {30: "30 ms", 100: "100 ms", 300: "300 ms", 1000: "1 s", 3000: "3 s", 10_000: "10 s"}
 _TABLES_START = "<!-- make generate writes these tables from first-token.csv -->\n"
 _TABLES_END = "<!-- end of the tables -->"
 
