@@ -1,5 +1,6 @@
 """Real SGLang replicas, for `make run` and the tests."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -32,6 +33,13 @@ def install_engine(device: str = "cpu") -> Path:
     if subprocess.run(["bash", _SCRIPTS / "setup.sh", folder, VERSION, device]).returncode:
         raise StokerError("SGLang could not be set up on this host")
     return folder
+
+
+def kv_event_flags() -> list[str]:
+    """Make one replica publish and replay its KV events, on free ports."""
+    live, replay = (f"tcp://127.0.0.1:{port}" for port in free_ports(2))
+    events = {"publisher": "zmq", "bind": True, "endpoint": live, "replay_endpoint": replay}
+    return ["--kv-events-config", json.dumps(events)]
 
 
 @contextmanager

@@ -1,14 +1,12 @@
-import json
 from functools import cache
 
 import pytest
 
-from scripts.engines import VERSION, real_engines
+from scripts.engines import VERSION, kv_event_flags, real_engines
 from stoker.prompts.dialect import Dialect, Release
 from stoker.prompts.loading import load_model_files
 from stoker_bench.model import CHAT_TEMPLATE
 from stoker_bench.processes import open_local
-from stoker_sim.ports import free_ports
 
 CACHE_TOKENS = 1200
 load_once = cache(load_model_files)
@@ -36,11 +34,9 @@ def engine_pair(engine_dir):
     """Two replicas with small caches, KV events, and a template that renders tools."""
     flags = []
     for _ in range(2):
-        live, replay = (f"tcp://127.0.0.1:{port}" for port in free_ports(2))
-        events = {"publisher": "zmq", "bind": True, "endpoint": live, "replay_endpoint": replay}
         flags.append([
             "--served-model-name", "smol", "--max-total-tokens", CACHE_TOKENS,
-            "--chat-template", CHAT_TEMPLATE, "--kv-events-config", json.dumps(events),
+            "--chat-template", CHAT_TEMPLATE, *kv_event_flags(),
         ])  # fmt: skip
     with real_engines(engine_dir, flags) as running:
         yield list(running)

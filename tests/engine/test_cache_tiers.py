@@ -1,14 +1,12 @@
 """The hierarchical cache's host tier, on real SGLang and on the simulated replica alike."""
 
-import json
 from dataclasses import replace
 
 import pytest
 
-from scripts.engines import real_engines
+from scripts.engines import kv_event_flags, real_engines
 from stoker.wire.apis import Shape
 from stoker_bench.model import CHAT_TEMPLATE
-from stoker_sim.ports import free_ports
 from tests.support import INSTANT, MODEL, chat, text, until
 
 GPU_TOKENS, PAGE = 512, 16
@@ -16,14 +14,12 @@ GPU_TOKENS, PAGE = 512, 16
 
 @pytest.fixture
 def tiered_engine(engine_dir):
-    live, replay = (f"tcp://127.0.0.1:{port}" for port in free_ports(2))
-    events = {"publisher": "zmq", "bind": True, "endpoint": live, "replay_endpoint": replay}
     flags = [
         "--served-model-name", MODEL, "--chat-template", CHAT_TEMPLATE,
         "--max-total-tokens", GPU_TOKENS, "--page-size", PAGE,
         "--enable-hierarchical-cache", "--hicache-ratio", 2,
         "--hicache-io-backend", "direct", "--hicache-mem-layout", "page_first_direct",
-        "--kv-events-config", json.dumps(events),
+        *kv_event_flags(),
     ]  # fmt: skip
     with real_engines(engine_dir, [flags]) as running:
         yield next(iter(running))

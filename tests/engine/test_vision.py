@@ -1,16 +1,14 @@
 """A vision model with a sliding window, on real SGLang: a tiny Gemma 3 with random weights."""
 
 import base64
-import json
 import random
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from scripts.engines import real_engines
+from scripts.engines import kv_event_flags, real_engines
 from stoker.wire.apis import Shape
-from stoker_sim.ports import free_ports
 from tests.support import MODEL, chat, text, until
 
 pytestmark = pytest.mark.engine
@@ -22,11 +20,9 @@ BLOCK_TOKENS = 64
 def engine(engine_dir, tmp_path):
     script = Path(__file__).with_name("make_vision_model.py")
     subprocess.run([engine_dir / "bin/python", script, engine_dir / "model", tmp_path], check=True)
-    live, replay = (f"tcp://127.0.0.1:{port}" for port in free_ports(2))
-    events = {"publisher": "zmq", "bind": True, "endpoint": live, "replay_endpoint": replay}
     flags = [
         "--model-path", tmp_path, "--load-format", "dummy", "--served-model-name", MODEL,
-        "--enable-multimodal", "--kv-events-config", json.dumps(events),
+        "--enable-multimodal", *kv_event_flags(),
     ]  # fmt: skip
     with real_engines(engine_dir, [flags]) as running:
         yield next(iter(running))
