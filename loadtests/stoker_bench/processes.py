@@ -39,7 +39,7 @@ class Process:
     def __init__(self, name: str, command: Sequence[object], env: Mapping[str, str] = {}) -> None:
         self.name = name
         self._killed = False
-        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         # Settings meant for the user's own router must not reach the ones started here.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("STOKER_")}
         try:
@@ -70,8 +70,9 @@ class Process:
         self.child.wait()
 
     def output(self) -> str:
-        self._log.seek(0)
-        return self._log.read()
+        # The child shares the file's offset, and would move it between a seek and a read.
+        log = self._log.fileno()
+        return os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace")
 
     def wait_until(self, condition: Callable[[], object], seconds: float = 60) -> None:
         deadline = time.monotonic() + seconds
