@@ -125,6 +125,8 @@ async def bed(tokenizer_dir, model_files, keyer, monkeypatch, caplog):
 
     monkeypatch.setattr("stoker_router.fleet.keyers.load_model_files", load_once)
     async with Bed(tokenizer_dir, keyer) as bed:
+        for module in ("stoker.scheduling.pool", "stoker_operator.warming.items"):
+            monkeypatch.setattr(f"{module}.hash_point", bed.hash_point)
         yield bed
     records = [*caplog.get_records("setup"), *caplog.get_records("call"), *caplog.records]
     assert [record.getMessage() for record in records if record.levelname == "ERROR"] == []

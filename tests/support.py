@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from stoker.scheduling.homes import hash_point
 from stoker_bench.model import CHAT_TEMPLATE
 from stoker_router.router import Router
 from stoker_router.settings import Settings
@@ -162,6 +163,17 @@ class Bed(AsyncExitStack):
         super().__init__()
         self.tokenizer_dir, self.keyer = str(tokenizer_dir), keyer
         self._routers = []  # so that none is freed on the loop; see pytest_runtest_logfinish
+        self._numbers = {}
+
+    def hash_point(self, name):
+        """A worker's port is random. Its number stands in, so each run gives the same homes."""
+        url, at, rank = name.partition("@")
+        number = self._numbers.setdefault(url, len(self._numbers))
+        return hash_point(f"worker-{number}{at}{rank}")
+
+    def _number(self, urls):
+        for url in sorted(urls):
+            self.hash_point(url)
 
     async def __aenter__(self):
         await super().__aenter__()
@@ -184,10 +196,12 @@ class Bed(AsyncExitStack):
         for replica in replicas:
             await replica.start(*at)
             self.push_async_callback(replica.stop)
-        return replicas
+        self._number(replica.url for replica in replicas)
+        return sorted(replicas, key=lambda replica: replica.url)  # the order of a router's pool
 
     async def router(self, workers, wait=True, **settings):
         urls = tuple(getattr(worker, "url", worker) for worker in workers)
+        self._number(urls)
         defaults = {"port": 0, "prometheus_port": 0, "health_check_interval_secs": 0.05}
         router = await asyncio.to_thread(Router, Settings(worker_urls=urls, **defaults | settings))
         self._routers.append(router)

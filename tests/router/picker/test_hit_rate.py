@@ -17,11 +17,13 @@ def workload():
 
 
 async def test_as_envoys_picker_it_hits_within_a_point_of_the_proxy(bed, workload):
-    """One request at a time, so that a busy machine changes nothing."""
+    """One request at a time, and on one fleet, so that prompts have the same homes."""
+    hardware = replace(INSTANT, cache_tokens=workload.cache_tokens, page_size=16)
+    replicas = await bed.replicas(3, hardware=hardware)
 
     async def hit_rate(**settings):
-        hardware = replace(INSTANT, cache_tokens=workload.cache_tokens, page_size=16)
-        replicas = await bed.replicas(3, hardware=hardware)
+        for replica in replicas:
+            assert (await bed.direct(replica).post(None, "/flush_cache?timeout=30")).status == 200
         front = served = await bed.router(replicas, disable_pacing=True, **settings)
         if "picker_port" in settings:
             front = await gateway_to(bed, served, replicas)
