@@ -32,15 +32,14 @@ def run_tier(name: str, *command: str) -> tuple[int, list[str]]:
 
 def main() -> int:
     status, not_run = run_tier("the host's tiers", *_PYTEST, "-m", "not (long or cluster)")
-    if status:
-        not_run.append("the cluster tier (an earlier tier failed)")
-    elif lack := cluster_lacks():
+    if lack := cluster_lacks():
         not_run.append(f"the cluster tier ({lack})")
-        status = 1 if os.environ.get("CI") else 0
-    else:
+        cluster_status = 1 if os.environ.get("CI") else 0
+    else:  # after a failure too, so that one run shows all that is wrong
         command = *_IN_CLUSTER, *_PYTEST, "-m", "cluster and not long"
-        status, more = run_tier("the cluster tier", *command)
+        cluster_status, more = run_tier("the cluster tier", *command)
         not_run += more
+    status = status or cluster_status
     verdict = "Failed." if status else "Passed."
     print(verdict, f"Did not run: {'; '.join(not_run)}." if not_run else "Every test ran.")
     return status

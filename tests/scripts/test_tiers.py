@@ -48,9 +48,13 @@ def test_ci_may_lack_nothing(make_test):
     assert make_test(lack="needs root", ci="true")[0] == 1
 
 
-def test_a_set_up_that_fails_is_a_failure(make_test):
-    status, line = make_test("raise OSError")
-    assert status and line.startswith("Failed. Did not run: 2 tests (the set-up failed)")
+def test_a_set_up_that_fails_is_a_failure_though_the_cluster_tier_passes(make_test):
+    assert make_test("raise OSError") == (1, "Failed. Did not run: 2 tests (the set-up failed).")
+
+
+def test_a_failure_stands_when_the_host_lacks_a_cluster(make_test):
+    status, line = make_test("raise OSError", lack="needs root")
+    assert status and line.endswith("; the cluster tier (needs root).")
 
 
 def test_a_cluster_that_does_not_start_is_a_failure(make_test):
