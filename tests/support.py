@@ -163,12 +163,12 @@ class Bed(AsyncExitStack):
         super().__init__()
         self.tokenizer_dir, self.keyer = str(tokenizer_dir), keyer
         self._routers = []  # so that none is freed on the loop; see pytest_runtest_logfinish
-        self._numbers = {}
+        self.numbers = {}
 
     def hash_point(self, name):
         """A worker's port is random. Its number stands in, so each run gives the same homes."""
         url, at, rank = name.partition("@")
-        number = self._numbers.setdefault(url, len(self._numbers))
+        number = self.numbers.setdefault(url, len(self.numbers))
         return hash_point(f"worker-{number}{at}{rank}")
 
     def _number(self, urls):

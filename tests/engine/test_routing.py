@@ -115,7 +115,8 @@ async def test_small_caches_give_the_hit_rates_that_the_simulation_gives(bed, en
     """Ten system prompts fit in the two caches together, but not in one."""
     # The replicas share this host's cores, so a difference in their measured speeds is noise.
     monkeypatch.setattr("stoker.scheduling.speeds._SAME_SPEED", 1e9)
-    tenants = [tenant for n in range(4) for tenant in random.Random(n).sample(range(10), 10)]
+    seeds = range(50, 60)  # five of these have their home on each replica
+    tenants = [tenant for n in range(4) for tenant in random.Random(n).sample(seeds, 10)]
 
     async def hit_rate(workers, policy):
         await flush(bed, workers)
@@ -129,6 +130,7 @@ async def test_small_caches_give_the_hit_rates_that_the_simulation_gives(bed, en
     simulated = await bed.replicas(
         2, hardware=replace(INSTANT, cache_tokens=CACHE_TOKENS), kv_events=True
     )
+    bed.numbers |= {url: number for number, url in enumerate(sorted(engines))}  # the same homes
     rates = {
         (name, policy): await hit_rate(workers, policy)
         for name, workers in (("real", engines), ("simulated", simulated))
@@ -137,9 +139,8 @@ async def test_small_caches_give_the_hit_rates_that_the_simulation_gives(bed, en
     print(rates)
     for name in ("real", "simulated"):
         assert rates[name, Policy.PREFIX] > rates[name, Policy.ROUND_ROBIN] + 0.1
-    assert rates["real", Policy.ROUND_ROBIN] == pytest.approx(
-        rates["simulated", Policy.ROUND_ROBIN], abs=0.03
-    )
+    for policy in (Policy.PREFIX, Policy.ROUND_ROBIN):
+        assert rates["real", policy] == pytest.approx(rates["simulated", policy], abs=0.03)
 
 
 @pytest.fixture
