@@ -103,7 +103,7 @@ class CacheIndex:
     def pressure(self, bit: int, tokens: int) -> float:
         """How recently used, beside other caches' oldest, is what these tokens would evict."""
         cache = self._caches[bit]
-        excess = tokens + cache.tokens - cache.capacity
+        excess = tokens - cache.room
         if excess <= 0 or not cache.tokens:
             return 0.0
         reach = min(len(cache.entries) * excess // cache.tokens, len(cache.entries) - 1)

@@ -56,12 +56,20 @@ class ReplicaCache:
         self._bit = bit
         self._holders = holders
         self._placed_tokens = self._reported_tokens = 0
+        #: The highest count at which it has evicted. The ends of prompts take room without being
+        #: counted, so this is below its capacity. The latest count would follow every burst.
+        self._full_at = 0
         self._needs_checkpoints = traits.needs_checkpoints
         self._gpu = _GpuTier(gpu_tokens) if traits.host_tokens else None
 
     @property
     def tokens(self) -> int:
         return max(self._placed_tokens, self._reported_tokens)
+
+    @property
+    def room(self) -> int:
+        """The tokens that it can take before it evicts any."""
+        return max((self._full_at or self.capacity) - self.tokens, 0)
 
     def oldest(self) -> int:
         return next(iter(self.entries.values()))
@@ -142,8 +150,10 @@ class ReplicaCache:
     def evict(self, blocks: Sequence[int]) -> None:
         """No event will come for an unreported block, so it goes when newer ones do."""
         last_use = min((self.entries[b] for b in blocks if b in self.entries), default=None)
-        self.forget(blocks)
         if last_use is not None:
+            # Not the placed tokens, which run ahead of the events.
+            self._full_at = max(self._full_at, self._reported_tokens)
+            self.forget(blocks)
             self.forget_older_than(last_use - last_use % TICK, spares_reported=True)
 
     def trim(self) -> None:

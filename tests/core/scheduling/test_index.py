@@ -41,3 +41,21 @@ def test_pressure_is_higher_where_fresher_tokens_would_be_evicted():
         index.record(calm if n < 4 else busy, key((n, 1024)))
     index.measure_horizon()
     assert [index.pressure(bit, 100) for bit in (calm, busy, empty)] == [0.5, 4, 0]
+
+
+def test_a_cache_that_evicts_is_full_though_its_whole_blocks_do_not_fill_it():
+    index = CacheIndex()
+    bit, prompts = index.add_replica(1200), [key((n, 165)) for n in range(8)]
+    for prompt in prompts[:7]:
+        index.record(bit, prompt)
+        index.store(bit, prompt.blocks, 0)
+    index.measure_horizon()
+    index.evict(bit, [])  # a page has only moved to a slower tier
+    assert index.pressure(bit, 165) == 0
+    index.record(bit, prompts[7])  # its events come later
+    index.evict(bit, prompts[0].blocks)
+    index.store(bit, prompts[7].blocks, 0)
+    assert index.pressure(bit, 100) == 1
+    for prompt in prompts[1:4]:  # a burst of running requests takes their room for a while
+        index.evict(bit, prompt.blocks)
+    assert index.pressure(bit, 300) == 0

@@ -1,11 +1,12 @@
 import asyncio
+import random
 from dataclasses import replace
 
 import pytest
 
 from stoker.wire.apis import Shape
 from stoker_router.fleet.kv_follower import KvFollower
-from tests.support import INSTANT, MODEL, chat, text, until
+from tests.support import INSTANT, MODEL, chat, inference, text, until
 
 
 def believed(served, keyer, body):
@@ -112,3 +113,25 @@ async def test_the_index_is_emptied_with_the_cache(followed, keyer, how):
         return heard and not believed(served, keyer, before)
 
     await until(follows_again)
+
+
+async def test_prompts_leave_a_cache_that_evicts_for_one_that_has_room(bed):
+    pair = await bed.replicas(2, kv_events=True, hardware=replace(INSTANT, cache_tokens=1200))
+    served = await bed.router(pair)
+    first = served.pool.replicas[pair[0].url]
+    fleet = served.pool.hash_group(served.pool.serving_bits)
+
+    def is_at_home_on_the_first(body):
+        digest = bed.keyer.key(Shape.CHAT, body, MODEL).path()[0]
+        return fleet.preferred(digest)[0] == first.hash_point
+
+    # Seven fit in one cache, and their whole blocks alone would let nine fit.
+    bodies = (chat("?", system=text(seed, 150), max_tokens=1) for seed in range(100))
+    bodies, chance = list(filter(is_at_home_on_the_first, bodies))[:9], random.Random(0)
+
+    async def all_are_cached():
+        chance.shuffle(bodies)
+        return min([(await served.post(body)).cached for body in bodies]) > 150
+
+    await until(all_are_cached)
+    assert all(map(inference, pair))
