@@ -10,7 +10,7 @@ _FEWEST_IN_ALL = 32
 #: A share is kept while a window shows at least this part of it.
 _STEADY = 0.6
 #: Conversations in a window. Longer gives steadier shares, and follows a change later.
-_WINDOW_PER_REPLICA = 64
+_WINDOW_PER_REPLICA = 32
 _SHORTEST_WINDOW = 256
 _LONGEST_WINDOW = 4096
 
