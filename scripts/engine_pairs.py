@@ -61,6 +61,7 @@ class Side:
             "MC_FORCE_TCP": "1",
             "MOONCAKE_PROTOCOL": "tcp",
             "MC_TCP_BIND_ADDRESS": "127.0.0.1",
+            "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "2",  # as in the chart
             **env,
         }
         self.start()

@@ -32,6 +32,12 @@ async def test_the_api_server_takes_the_example_and_only_partners_reach_each_oth
     assert [open_to(name) for name in names] == [["decode"], ["prefill"], [], []]
 
 
+async def test_a_decode_pool_notices_even_a_quick_restart_of_a_prefill_container():
+    pool = one(await render(PAIR), "StatefulSet", "stoker-pool-decode")
+    env = pool["spec"]["template"]["spec"]["containers"][0]["env"]
+    assert {"name": "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL", "value": "2"} in env
+
+
 @pytest.mark.parametrize(
     ("decode", "complaint"),
     [

@@ -117,6 +117,11 @@ spec:
         # The address that it gives its partners.
         - {name: SGLANG_HOST_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
         {{- end }}
+        {{- if eq $pool.role "decode" }}
+        # It forgets a prefill worker's ports after two missed heartbeats. At the default of 5 s,
+        # a container can restart sooner than that, and every transfer from it then hangs.
+        - {name: SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL, value: "2"}
+        {{- end }}
       {{- if $serves }}
       ports:
         - {name: http, containerPort: {{ int $.Values.engines.port }}}
