@@ -8,7 +8,7 @@ import yaml
 
 from stoker.wire.reports import Role
 from tests.cluster.release import SIMULATED, Release, gpus
-from tests.cluster.rendered import EXAMPLES, dry_run, one, render
+from tests.cluster.rendered import EXAMPLES, containers, dry_run, one, render, variables
 from tests.cluster.support import CommandError, condition, soon
 from tests.support import chat, until
 
@@ -34,8 +34,8 @@ async def test_the_api_server_takes_the_example_and_only_partners_reach_each_oth
 
 async def test_a_decode_pool_notices_even_a_quick_restart_of_a_prefill_container():
     pool = one(await render(PAIR), "StatefulSet", "stoker-pool-decode")
-    env = pool["spec"]["template"]["spec"]["containers"][0]["env"]
-    assert {"name": "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL", "value": "2"} in env
+    (engine,) = containers([pool], "engine")
+    assert variables(engine)["SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL"] == "2"
 
 
 @pytest.mark.parametrize(
