@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from itertools import groupby
@@ -65,15 +65,11 @@ def side_by_side(*figures: str) -> Layout:
     return lambda tables: [*map(partial(pivot, tables), figures)]
 
 
-def by_case(layout: Layout) -> Layout:
-    """Lay out rows named `CASE: ROUTER` as if each case had been a table of its own."""
-
-    def split(table: Table) -> Iterator[Table]:
-        named = [(*row[0].rsplit(": ", 1), *row[1:]) for row in table.rows]
-        for case, rows in groupby(named, lambda row: row[0]):
-            yield Table(case, table.columns, [row[1:] for row in rows])
-
-    return lambda tables: layout([each for table in tables for each in split(table)])
+def by_case(table: Table) -> list[Table]:
+    """Split rows named `CASE: ROUTER` into a table for each case."""
+    named = [[*row[0].rsplit(": ", 1), *row[1:]] for row in table.rows]
+    cases = groupby(named, lambda row: row[0])
+    return [Table(case, table.columns, [row[1:] for row in rows]) for case, rows in cases]
 
 
 def with_column(table: Table, other: Table, router: str) -> Table:
@@ -89,7 +85,8 @@ def _agents(tables: Sequence[Table]) -> list[Table]:
 
 
 def _overhead(tables: Sequence[Table]) -> list[Table]:
-    cpu, ratio, rss = by_case(side_by_side("CPU us/request", "x smg", "RSS MiB"))(tables)
+    cases = [case for table in tables for case in by_case(table)]
+    cpu, ratio, rss = side_by_side("CPU us/request", "x smg", "RSS MiB")(cases)
     return [with_column(with_column(cpu, ratio, "stoker"), rss, "stoker")]
 
 
@@ -146,6 +143,21 @@ def in_groups(names: Sequence[str]) -> list[list[str]]:
     return [[name] for name in names if name not in sleepy] + [sleepy] * bool(sleepy)
 
 
+def measure_group(
+    group: Sequence[str], measure: Callable[[str], str], write: Callable[[str, str], None]
+) -> list[str]:
+    """Write each block as it ends, and return those whose commands failed."""
+    failed = []
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        names = {threads.submit(measure, name): name for name in group}
+        for done in as_completed(names):
+            try:
+                write(names[done], done.result())
+            except subprocess.CalledProcessError:
+                failed.append(names[done])
+    return failed
+
+
 def _wait_for_quiet() -> None:
     if not any(psutil.cpu_percent(3) < _QUIET_PERCENT for _ in range(_LOOKS)):
         sys.exit("Other work keeps this machine busy, and would spoil the figures.")
@@ -181,17 +193,18 @@ def main() -> None:
         parser.error("STOKER_CORPUS must name the folder of public traces")
     _OUTPUT.mkdir(parents=True, exist_ok=True)
 
-    def measure(name: str) -> tuple[str, str]:
+    def measure(name: str) -> str:
         printed = "".join(_run(command, Path(corpus).resolve()) for command in commands[name])
         (_OUTPUT / f"{name}.txt").write_text(printed)
-        return name, printed
+        return printed
 
+    failed = []
     for group in in_groups(names):
         if any("--virtual" not in command for name in group for command in commands[name]):
             _wait_for_quiet()
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
-            for done in as_completed([threads.submit(measure, name) for name in group]):
-                _write(*done.result())
+        failed += measure_group(group, measure, _write)
+    if failed:
+        sys.exit(f"These failed, and keep their old tables: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

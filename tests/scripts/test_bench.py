@@ -1,3 +1,5 @@
+from subprocess import CalledProcessError
+
 import pytest
 
 from scripts import bench
@@ -54,7 +56,7 @@ def test_routers_stand_side_by_side_whatever_their_settings(capsys):
 
 def test_rows_that_name_a_case_are_gathered_by_it():
     rows = [["1k: stoker", "6"], ["1k: smg", "4"], ["8k: stoker", "11"]]
-    (table,) = bench.by_case(bench.side_by_side("CPU"))([Table("", ["", "CPU"], rows)])
+    (table,) = bench.side_by_side("CPU")(bench.by_case(Table("", ["", "CPU"], rows)))
     assert table[1:] == (["CPU", "stoker", "smg"], [["1k", "6", "4"], ["8k", "11", "-"]])
 
 
@@ -69,6 +71,17 @@ def test_only_blocks_that_mostly_sleep_share_the_machine():
     names = ["plan", "overhead", "agents-processes", "flood"]
     assert bench.in_groups(names) == [["overhead"], ["flood"], ["agents-processes", "plan"]]
     assert bench.in_groups(["flood"]) == [["flood"]]
+
+
+def test_a_failed_block_keeps_no_other_out_of_the_page():
+    def measure(name):
+        if name == "plan":
+            raise CalledProcessError(1, name)
+        return f"the table of {name}"
+
+    written = {}
+    assert bench.measure_group(["plan", "warming"], measure, written.__setitem__) == ["plan"]
+    assert written == {"warming": "the table of warming"}
 
 
 def test_a_command_that_prints_no_table_erases_none():
