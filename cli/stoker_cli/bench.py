@@ -379,7 +379,7 @@ def _compare_flags(parser: Parser) -> None:
     )
     add("--virtual", action="store_true", help="virtual time: no processes, no peers, any size")
     add("--pace", type=_POSITIVE, default=150.0, metavar="N", help="requests a second of wall time")
-    add("--jobs", type=_COUNT, default=1, metavar="N", help="runs at once")
+    add("--jobs", type=_COUNT, default=1, metavar="N", help="runs at once; Dynamo's run alone")
     add("--url", help="replay on this deployment instead, at --rate")
     add("--model", help="with --url; else its first model")
     add("--api-key", metavar="KEY", help="with --url")

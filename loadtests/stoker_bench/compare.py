@@ -1,10 +1,11 @@
 """Plan and run a comparison: every contender on every workload, repeated."""
 
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from multiprocessing import get_context
 
 import tokenizers
@@ -72,11 +73,11 @@ def compare(plan: Plan, jobs: int, on_step: Callable[[str], object]) -> list[Ent
 
         def run(pairs: Iterable[tuple[Entry, Trial]]) -> list[Result]:
             pairs = list(pairs)
+            batches = in_batches([trial for _, trial in pairs])
+            finished = (result for batch in batches for result in pool.map(run_trial, batch))
             results = []
             try:
-                for (entry, _), result in zip(
-                    pairs, pool.map(run_trial, [t for _, t in pairs]), strict=True
-                ):
+                for (entry, _), result in zip(pairs, finished, strict=True):
                     on_step(f"{entry.workload}: {entry.family}")
                     results.append(result)
             except BaseException:
@@ -93,6 +94,17 @@ def compare(plan: Plan, jobs: int, on_step: Callable[[str], object]) -> list[Ent
                     entry.runs.append(result)
                 running = _best_settings(running)
     return entries
+
+
+def in_batches(trials: Iterable[Trial]) -> Iterator[list[Trial]]:
+    """The trials in their order, grouped into those that may share the machine.
+
+    A run of Dynamo, with its frontend and its workers, takes several times the CPU of any other.
+    Side by side with it, every run would measure the wait for a core.
+    """
+    for is_dynamo, group in groupby(trials, lambda trial: trial.contender.family == "dynamo"):
+        batch = list(group)
+        yield from ([trial] for trial in batch) if is_dynamo else [batch]
 
 
 def steps_in(plan: Plan) -> int:

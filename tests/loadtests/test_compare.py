@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from stoker.errors import StokerError
+from stoker_bench.compare import in_batches
 from stoker_bench.fleet import simulated_fleet
 from stoker_bench.model import CHAT_TEMPLATE, MODEL
 from stoker_bench.processes import STOKER
@@ -184,3 +185,14 @@ def test_locust_reports_first_token_time_and_hit_rate(deployment, pytestconfig):
     output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     assert "first token" in output
     assert float(output.partition("hit rate: ")[2].partition("%")[0]) > 50
+
+
+def test_dynamo_shares_the_machine_with_no_other_run():
+    names = "stoker", "smg", "dynamo", "dynamo", "sglang-router", "round_robin"
+    trials = [Trial(Setup("chats", Size(400, 4)), FAMILIES[name], 1, 10, 50) for name in names]
+    assert [[each.contender.family for each in batch] for batch in in_batches(trials)] == [
+        ["stoker", "smg"],
+        ["dynamo"],
+        ["dynamo"],
+        ["sglang-router", "round_robin"],
+    ]
