@@ -23,7 +23,8 @@ from stoker_sim.ports import free_ports
 FIRST = date(2028, 1, 1)
 
 
-async def fill(url: str, days: int, rows: int) -> None:
+async def fill(url: str, days: int, rows: int) -> int:
+    """Returns the bytes that Redis then uses."""
     redis = connect(url)
     writer = LedgerWriter(LedgerStore(redis), retention_days=1)
     for day in range(days):
@@ -32,7 +33,9 @@ async def fill(url: str, days: int, rows: int) -> None:
             counts = Counts(row + 1, 9000 + row, 6000, 800, 0, 0, 2_040_000 + row, 1_620_000)
             writer.add(FIRST + timedelta(day), account, counts)
         await writer.save()
+    memory = await redis.info("memory")
     await disconnect(redis)
+    return int(memory["used_memory"])
 
 
 def peak_mib(pid: int) -> int:
@@ -80,7 +83,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=100_000, help="in each day")
     flags = parser.parse_args()
     with RedisServer() as redis:
-        asyncio.run(fill(redis.url, max(flags.days), flags.rows))
+        used = asyncio.run(fill(redis.url, longest := max(flags.days), flags.rows))
+        print(f"A day takes {used / longest / 2**20:.0f} MiB in Redis.\n")
         print("| Days | Rows | CPU of both | The command's memory | The router's, above rest |")
         print("|---|---|---|---|---|")
         for days in flags.days:
