@@ -109,7 +109,7 @@ LAYOUTS: dict[str, Layout] = {
     "compare": lambda _: [],  # `make generate` writes it, from the reports
     "agents": _agents,
     "agents-routers": keeping(*_AGENTS, "held %"),
-    "agents-processes": keeping(*_AGENTS),
+    "agents-processes": keeping(*_AGENTS[:3], "p90, s", *_AGENTS[3:]),
     "small-agents": side_by_side("batch"),
     "training": side_by_side("step in s"),
     "rollout": keeping(*_ROLLOUT),
