@@ -102,14 +102,14 @@ def _warming(tables: Sequence[Table]) -> list[Table]:
 
 
 _ROLLOUT = "histories lost for each conversation", "p95 ms before", "p95 ms during", "rollout s"
-_AGENTS = "turns a minute", "hit %", "first token p50, s", "p99, s", "refused %"
+_AGENTS = "turns a minute", "hit %", "first token p50, s"
 _PLAN = "replicas", "turns a minute", "hit %", "first token p90"
 #: A block that is not here gets its tables as they were printed.
 LAYOUTS: dict[str, Layout] = {
     "compare": lambda _: [],  # `make generate` writes it, from the reports
     "agents": _agents,
-    "agents-routers": keeping(*_AGENTS, "held %"),
-    "agents-processes": keeping(*_AGENTS[:3], "p90, s", *_AGENTS[3:]),
+    "agents-routers": keeping(*_AGENTS, "p99, s", "refused %", "held %"),
+    "agents-processes": keeping(*_AGENTS, "p90, s", "p99, s", "refused %"),
     "small-agents": side_by_side("batch"),
     "training": side_by_side("step in s"),
     "rollout": keeping(*_ROLLOUT),

@@ -102,7 +102,7 @@ def in_batches(trials: Iterable[Trial]) -> Iterator[list[Trial]]:
     A run of Dynamo, with its frontend and its workers, takes several times the CPU of any other.
     Side by side with it, every run would measure the wait for a core.
     """
-    for is_dynamo, group in groupby(trials, lambda trial: trial.contender.family == "dynamo"):
+    for is_dynamo, group in groupby(trials, lambda trial: trial.contender.is_dynamo):
         batch = list(group)
         yield from ([trial] for trial in batch) if is_dynamo else [batch]
 

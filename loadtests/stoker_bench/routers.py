@@ -46,6 +46,10 @@ class Contender:
         return self.family.partition("+")[0] in PEERS
 
     @property
+    def is_dynamo(self) -> bool:
+        return self.family.startswith("dynamo")
+
+    @property
     def needs_processes(self) -> bool:
         return self.is_peer or self.behind_envoy or self.processes > 1
 
@@ -141,7 +145,7 @@ def start_routers(
     redis_url: str = "",
 ) -> Iterator[list[RunningRouter]]:
     """If any workers only prefill, they come first, and the rest only decode."""
-    if contender.family.startswith("dynamo"):
+    if contender.is_dynamo:
         flags, schedules_programs = shlex.split(contender.flags), contender in PROGRAM_SCHEDULER
         with start_frontends(flags, workers, count, schedules_programs) as frontends:
             yield [RunningRouter(url, url, process) for url, process in frontends]
